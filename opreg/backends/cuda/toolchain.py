@@ -17,7 +17,7 @@ from typing import Protocol
 
 import attrs
 
-from opreg.backends.disk_cache import DiskCache, package_digest
+from opreg.backends.disk_cache import DiskCache
 from opreg.errors import TargetError
 from opreg.extras import install_command
 from opreg.runtime.cuda import driver
@@ -153,13 +153,19 @@ def architectures() -> list[str]:
     return [f"sm_{n}" for n in sorted(find_compiler().architectures) if n >= OLDEST]
 
 
+@functools.cache
+def _recipe() -> str:
+    """Return this file, which is all of opreg that a cubin depends on beside its source."""
+    return Path(__file__).read_text("utf-8")
+
+
 def build(source: str, arch: str) -> Binary:
     """Compile `source` for `arch`, unless the disk cache has the result."""
     compiler = find_compiler()
     if arch not in architectures():
         known = ", ".join(architectures())
         raise TargetError(f"unknown GPU architecture {arch!r}; with {compiler.name} use {known}")
-    cache, key = DiskCache.default(), f"{package_digest()} {compiler.name} {arch} {source}"
+    cache, key = DiskCache.default(), f"{_recipe()} {compiler.name} {arch} {source}"
     entry = cache.get(key)
     if entry is None:
         cubin, *texts = compiler.compile(source, arch)
