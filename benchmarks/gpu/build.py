@@ -15,8 +15,8 @@ import attrs
 import numpy as np
 
 import opreg
-from benchmarks.gpu import checks
-from benchmarks.gpu.cases import CASES, Case
+from benchmarks.gpu.case import Case, leaves
+from benchmarks.gpu.cases import CASES
 from benchmarks.gpu.run import MANIFEST, SECTIONS, Entry
 from opreg import dtypes
 
@@ -65,13 +65,18 @@ class _Packer:
         return f"kernels/{self.count}{suffix}"
 
     def export(self, executable: opreg.Executable) -> str:
+        if executable.target.emulate:  # asking for a kernel's registers would compile it
+            executable.kernels = tuple(
+                attrs.evolve(k, cuda=attrs.evolve(k.cuda, resources=dict))
+                for k in executable.kernels
+            )
         executable.export(self.folder / (name := self.name(".opreg")))
         return name
 
     def sample(
         self, name: str, fn: Callable[..., Any], inputs: Sequence[Any], result: Any
     ) -> Entry:
-        expected = list(map(np.asarray, checks.leaves(result)))
+        expected = list(map(np.asarray, leaves(result)))
         given = [x for x in inputs if x is not None]
         np.savez(self.folder / (data := self.name(".npz")), *given, *expected)
         executable = opreg.compile(fn, *inputs, target=self.target)
@@ -88,7 +93,7 @@ class _Packer:
         known = "reference" in op.hooks
         result = op.run_hook("reference", attributes, *arguments) if known else bound(*inputs)
         yield self.sample(op.name, bound, inputs, result)
-        results = list(map(np.asarray, checks.leaves(result)))
+        results = list(map(np.asarray, leaves(result)))
         floats = lambda xs: any(dtypes.is_float(np.asarray(x).dtype.name) for x in xs)
         if floats(results) and floats(inputs):
             seeds = tuple(np.asarray(rng.standard_normal(y.shape), y.dtype) for y in results)
@@ -100,12 +105,14 @@ class _Packer:
             given = [*inputs, *seeds]
             yield self.sample(f"{op.name}_backward", backward, given, backward(*given))
 
-    def benchmark(self, case: Case) -> Iterator[Entry]:
+    def benchmark(self, name: str, case: Case) -> Iterator[Entry]:
+        # Only the emulator runs the small size, which therefore needs no machine code.
+        targets = {"full": self.target, "small": attrs.evolve(self.target, emulate=True)}
         files = {
-            size: self.export(opreg.compile(case.ours, *_specs(case, size), target=self.target))
-            for size in ("full", "small")
+            size: self.export(opreg.compile(case.ours, *_specs(case, size), target=target))
+            for size, target in targets.items()
         }
-        yield {"name": case.name, "files": files}
+        yield {"name": name, "files": files}
 
     def tuning(
         self, name: str, fn: Callable[..., Any], specs: Sequence[Any], limit: int
@@ -194,7 +201,7 @@ def _jobs(packer: _Packer, candidates: int, own: Any) -> Iterator[tuple[str, str
     for op in _operators():
         yield "checks", op.name, functools.partial(packer.operator, op)
     for name, case in CASES.items():
-        yield "benchmarks", name, functools.partial(packer.benchmark, case)
+        yield "benchmarks", name, functools.partial(packer.benchmark, name, case)
     for name, case in CASES.items() if candidates else ():
         specs = _specs(case, "full")
         yield "tuning", name, functools.partial(packer.tuning, name, case.ours, specs, candidates)

@@ -1,26 +1,32 @@
 """An executable against its expected results, in each way that a user may call it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 import opreg
+from benchmarks.gpu.case import leaves
 from benchmarks.gpu.machines import Gpu
+from opreg.runtime import arrays
 
 _STREAMED = ("side stream", "graph")
+WAYS = ("plain", "out=", "misaligned", *_STREAMED, "numpy")
 
 
-def leaves(result: Any) -> list[Any]:
-    """Return the arrays of a result, which is one or a tuple of them."""
-    return [x for x in (result if isinstance(result, tuple | list) else [result]) if x is not None]
+def tensor(x: Any) -> Tensor:
+    """Return an array of any kind as a tensor."""
+    if isinstance(x, np.ndarray) and x.dtype.name == "bfloat16":
+        return torch.as_tensor(x.view(np.int16)).view(torch.bfloat16)
+    return torch.as_tensor(x)
 
 
 def difference(actual: Sequence[Any], expected: Sequence[Tensor], tolerance: float) -> str | None:
     """Say how the results differ from those expected, if by more than `tolerance`."""
     for number, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
-        got = torch.as_tensor(got).to(wanted.device)
+        got = tensor(got).to(wanted.device)
         if got.shape != wanted.shape:
             return f"result {number} has shape {tuple(got.shape)}, not {tuple(wanted.shape)}"
         rtol, atol = 0.0, float(int(tolerance))
@@ -35,37 +41,51 @@ def difference(actual: Sequence[Any], expected: Sequence[Tensor], tolerance: flo
     return None
 
 
-def _poisoned(x: Tensor, offset: int = 0) -> Tensor:
+def poisoned(x: Tensor, offset: int = 0) -> Tensor:
     """Return a tensor like `x` that holds no answer, `offset` elements past an aligned address."""
     poison = torch.nan if x.is_floating_point() else 113
     return x.new_full((x.numel() + offset,), poison)[offset:].view(x.shape)
 
 
-def _calls(exe: opreg.Executable, given: Sequence[Any], machine: Gpu) -> Iterator[tuple[str, Any]]:
-    tensors = [x for x in given if isinstance(x, Tensor)]
+class _Ways:
+    """Calls an executable on tensors, with any numbers among its inputs left as they are."""
 
-    def call(arrays: Sequence[Any], out: Any = None) -> list[Any]:
-        swapped = iter(arrays)
-        flat = [next(swapped) if isinstance(x, Tensor) else x for x in given]
-        return leaves(exe.call_flat(flat, out and exe.result_structure.unflatten(out)))
+    def __init__(self, exe: opreg.Executable, given: Sequence[Any], machine: Gpu) -> None:
+        self.exe, self.given, self.machine = exe, given, machine
+        self.tensors = [x for x in given if isinstance(x, Tensor)]
+        self.first = self.call(self.tensors)
 
-    def fill(targets: Sequence[Tensor]) -> list[Tensor]:
-        return [target.copy_(x) for target, x in zip(targets, tensors, strict=True)]
+    def call(self, tensors: Sequence[Any], out: Any = None) -> list[Any]:
+        swapped = iter(tensors)
+        flat = [next(swapped) if isinstance(x, Tensor) else x for x in self.given]
+        return leaves(self.exe.call_flat(flat, out and self.exe.result_structure.unflatten(out)))
 
-    results = call(tensors)
-    yield "plain", results
-    yield "out=", call(tensors, [_poisoned(y) for y in results])
-    shifted = fill([_poisoned(x, 1) for x in tensors])
-    yield "misaligned", call(shifted, [_poisoned(y, 1) for y in results])
-    late = [_poisoned(x) for x in tensors]
-    with machine.side_stream():
-        results = call(fill(late))
-    yield "side stream", results
-    late = [_poisoned(x) for x in tensors]
-    replay = machine.captured(lambda: call(late))
-    fill(late)
-    yield "graph", replay()
-    yield "numpy", call([x.cpu().numpy() for x in tensors])
+    def fill(self, targets: Sequence[Tensor]) -> list[Tensor]:
+        return [target.copy_(x) for target, x in zip(targets, self.tensors, strict=True)]
+
+    def plain(self) -> list[Any]:
+        return self.first
+
+    def out(self) -> list[Any]:
+        return self.call(self.tensors, [poisoned(y) for y in self.first])
+
+    def misaligned(self) -> list[Any]:
+        shifted = self.fill([poisoned(x, 1) for x in self.tensors])
+        return self.call(shifted, [poisoned(y, 1) for y in self.first])
+
+    def side_stream(self) -> list[Any]:
+        late = [poisoned(x) for x in self.tensors]
+        with self.machine.side_stream():
+            return self.call(self.fill(late))
+
+    def graph(self) -> Any:
+        late = [poisoned(x) for x in self.tensors]
+        replay = self.machine.captured(lambda: self.call(late))
+        self.fill(late)
+        return replay()
+
+    def numpy(self) -> list[Any]:
+        return self.call([arrays.to_numpy(x.cpu()) for x in self.tensors])
 
 
 def check(
@@ -74,10 +94,15 @@ def check(
     expected: Sequence[Tensor],
     tolerance: float,
     machine: Gpu,
+    ways: Sequence[str] = WAYS,
 ) -> dict[str, Any]:
     """Return the ways of calling that `passed`, what went wrong in others, and what is open."""
     given = [machine.put(x) if isinstance(x, Tensor) else x for x in inputs]
-    found = {way: difference(y, expected, tolerance) for way, y in _calls(exe, given, machine)}
+    calls = _Ways(exe, given, machine)
+    found = {
+        way: difference(getattr(calls, way.strip("=").replace(" ", "_"))(), expected, tolerance)
+        for way in ways
+    }
     features = {feature for k in exe.kernels if k.cuda for feature in k.cuda.unverified}
     unverified = [*_STREAMED, *sorted(features)] if machine.emulated else []
     return {

@@ -1,6 +1,7 @@
 """Where the bundle runs: a GPU, or the emulator standing in for one."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,7 +15,7 @@ from opreg.runtime.cuda import driver
 
 Call = Callable[[], Any]
 
-_CALLS_TIMED = 20
+_MOST_CALLS, _READING_SECONDS = 20, 2e-3
 _DELAY_CYCLES = 5_000_000
 
 
@@ -49,11 +50,27 @@ class Gpu:
             yield
         self.wait()
 
+    @functools.cached_property
+    def _stream(self) -> Any:
+        """One for all graphs, since libraries set up memory for each stream that they meet."""
+        return torch.cuda.Stream()
+
+    @contextlib.contextmanager
+    def _on_stream(self) -> Iterator[None]:
+        self.wait()
+        with torch.cuda.stream(self._stream):
+            yield
+        self.wait()
+
     def captured(self, call: Call) -> Call:
         """Return what replays a CUDA graph of `call`, and gives its result."""
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            result = call()
+        with self._on_stream():
+            graph.capture_begin()
+            try:
+                result = call()
+            finally:
+                graph.capture_end()
 
         def replay() -> Any:
             graph.replay()
@@ -61,16 +78,53 @@ class Gpu:
 
         return replay
 
-    def seconds(self, call: Call) -> float:
-        """Return the time of one call among many, by the GPU's clock."""
+    def _seconds(self, call: Call) -> float:
         start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        call()
         start.record()
-        for _ in range(_CALLS_TIMED):
-            call()
+        call()
         stop.record()
         self.wait()
-        return float(start.elapsed_time(stop)) / 1000 / _CALLS_TIMED
+        return float(start.elapsed_time(stop)) / 1000
+
+    def _waits(self, call: Call) -> bool:
+        """Say whether PyTorch waits for the device in `call`, which would spoil a capture."""
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            call()
+        except RuntimeError:
+            return True
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        return False
+
+    def clock(self, call: Call, *, waits: bool = False) -> Callable[[], float]:
+        """Return what reads the seconds of one call among several, by the GPU's clock.
+
+        Unless the call waits for the device, the calls are replayed from a graph, so that the time
+        that Python takes to launch a short kernel does not hide it.
+        """
+        with self._on_stream():
+            call()
+            waits = waits or self._waits(call)
+            self.wait()
+            count = min(int(_READING_SECONDS / self._seconds(call)) + 1, _MOST_CALLS)
+
+        def several() -> None:
+            for _ in range(count):
+                call()
+
+        timed = several if waits else self.captured(several)
+
+        def read() -> float:
+            if not waits:
+                timed()  # keeps the GPU busy while the next is launched
+            return self._seconds(timed) / count
+
+        return read
+
+    def tidy(self) -> None:
+        """Give back the memory of graphs that are gone."""
+        torch.cuda.empty_cache()
 
 
 class Emulator(Gpu):
@@ -91,7 +145,11 @@ class Emulator(Gpu):
     def captured(self, call: Call) -> Call:
         return call
 
-    def seconds(self, call: Call) -> float:
+    def clock(self, call: Call, *, waits: bool = False) -> Callable[[], float]:
         start = time.perf_counter()
         call()
-        return time.perf_counter() - start
+        seconds = time.perf_counter() - start
+        return lambda: seconds
+
+    def tidy(self) -> None:
+        pass

@@ -1,25 +1,24 @@
 """Timing: a case beside its peers, and a kernel's tuning candidates beside each other."""
 
-import contextlib
 import functools
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 import opreg
 from benchmarks.gpu import checks
-from benchmarks.gpu.cases import Case
+from benchmarks.gpu.case import Case, Function, leaves
 from benchmarks.gpu.machines import Call, Gpu
 from opreg import dtypes
-from opreg.runtime.cuda.stopwatch import Stopwatch
 
 TORCH_COMPILE = "torch.compile"
 _ROUNDS = 9
+_MOST_EMULATED = 1 << 20  # elements
 _CANDIDATE_TOLERANCE = {"float16": 2e-3, "bfloat16": 2e-2, "float32": 1e-4, "float64": 1e-10}
 
 
@@ -29,45 +28,53 @@ def _in_turns(clocks: Mapping[Any, Call], rounds: int) -> dict[Any, list[float]]
     return {name: [reading[name] for reading in readings] for name in clocks}
 
 
+def compiled_peers(case: Case) -> dict[str, Function]:
+    """Return the contenders that `torch.compile` builds at their first call."""
+    functions = {TORCH_COMPILE: case.theirs} if case.compiles else {}
+    functions |= case.compiled_peers
+    return {name: torch.compile(fn, dynamic=False) for name, fn in functions.items()}
+
+
 def race(
     case: Case, exe: opreg.Executable, inputs: Sequence[Tensor], machine: Gpu, compiled: bool
 ) -> dict[str, Any]:
     """Return the median seconds of each contender. The emulator's mean nothing, and are dropped."""
-    contenders = {"opreg": exe, "PyTorch": case.theirs}
-    calls = {name: functools.partial(fn, *inputs) for name, fn in contenders.items()}
-    moved = sum(x.nbytes for x in (*inputs, *checks.leaves(calls["opreg"]())))
+    ours = functools.partial(exe, *inputs)
+    moved = sum(x.nbytes for x in (*inputs, *leaves(ours())))
     report: dict[str, Any] = {"bytes": moved}
+    clocks = {"opreg": machine.clock(ours, waits=case.waits)}
+    peers = {"PyTorch": case.theirs, **case.peers}
     if compiled:
         torch.compiler.reset()
-        call = functools.partial(torch.compile(case.theirs, dynamic=False), *inputs)
+        peers |= compiled_peers(case)
+    for name, fn in peers.items():
         try:
-            call()
-            calls[TORCH_COMPILE] = call
+            clocks[name] = machine.clock(functools.partial(fn, *inputs))
         except Exception as error:  # a peer's failure is not opreg's
-            report["peer_error"] = f"{TORCH_COMPILE}: {error!r:.300}"
+            report.setdefault("peer_errors", []).append(f"{name}: {error!r:.300}")
     if case.flops:
         report["flops"] = case.flops(*getattr(case, machine.size))
-    else:
+    if case.memory_bound:
         source = torch.rand(moved // 8 + 1, device=machine.device)
-        calls["copy"] = functools.partial(torch.empty_like(source).copy_, source)
-    clocks = {name: functools.partial(machine.seconds, call) for name, call in calls.items()}
-    times = _in_turns(clocks, 1 if machine.emulated else _ROUNDS)
-    medians = {name: statistics.median(seconds) for name, seconds in times.items()}
+        target = torch.empty_like(source)
+        clocks["copy"] = machine.clock(lambda: target.copy_(source))
+    medians = {name: statistics.median(times) for name, times in _in_turns(clocks, _ROUNDS).items()}
     return report | {"seconds": dict.fromkeys(medians) if machine.emulated else medians}
 
 
-def _random(spec: Any, rng: np.random.Generator) -> np.ndarray:
+def _random(spec: Any, device: str) -> Tensor:
     """Return positive floats, which suit most maths, or integers that suit most indices."""
-    dtype = dtypes.concrete(spec.dtype)
-    if dtypes.is_float(dtype):
-        return np.asarray(rng.random(spec.shape, np.float32) + 0.5, dtypes.to_numpy(dtype))
-    return np.asarray(rng.integers(0, min(dtypes.limits(dtype)[1] + 1, 256), spec.shape, dtype))
+    name = dtypes.concrete(spec.dtype)
+    if dtypes.is_float(name):
+        values = torch.rand(spec.shape, device=device) + 0.5
+    else:
+        values = torch.randint(min(dtypes.limits(name)[1] + 1, 256), spec.shape, device=device)
+    return values.to(getattr(torch, name))
 
 
-def _difference(results: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> str | None:
-    for pair in zip(results, expected, strict=True):
-        tolerance = _CANDIDATE_TOLERANCE.get(pair[0].dtype.name, 0)
-        got, wanted = (torch.tensor(x.astype("float64") if tolerance else x) for x in pair)
+def _difference(results: Sequence[Tensor], expected: Sequence[Tensor]) -> str | None:
+    for got, wanted in zip(results, expected, strict=True):
+        tolerance = _CANDIDATE_TOLERANCE.get(dtypes.name_of(got.dtype), 0)
         if why := checks.difference([got], [wanted], tolerance):
             return f"beside the default, {why}"
     return None
@@ -75,24 +82,24 @@ def _difference(results: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -
 
 def candidates(folder: Path, offered: Sequence[Mapping[str, Any]], machine: Gpu) -> list[Any]:
     """Check each candidate against the first, which is the default, and time those that agree."""
+    default = machine.load(folder / offered[0]["file"])
+    specs = (*default.inputs, *default.outputs)
+    if machine.emulated and any(math.prod(spec.shape) > _MOST_EMULATED for spec in specs):
+        return []
+    torch.manual_seed(0)
+    inputs = [_random(spec, machine.device) for spec in default.inputs]
+    expected = leaves(default.call_flat(inputs))
     reports: list[dict[str, Any]] = []
     clocks: dict[int, Call] = {}
-    rng, inputs, expected = np.random.default_rng(0), None, None
-    with contextlib.ExitStack() as stack:
-        for number, candidate in enumerate(offered):
-            try:
-                exe = machine.load(folder / candidate["file"])
-                inputs = inputs or [_random(spec, rng) for spec in exe.inputs]
-                watch = None if machine.emulated else stack.enter_context(Stopwatch(exe, inputs))
-                results = watch.results() if watch else checks.leaves(exe.call_flat(inputs))
-                expected = expected or results
-                error = _difference(results, expected)
-                if watch and not error:
-                    clocks[number] = watch.seconds
-            except opreg.OpregError as failure:
-                if not number:
-                    raise
-                error = str(failure)
-            reports.append({"knobs": candidate["knobs"], "ok": not error, "error": error})
-        times = _in_turns(clocks, _ROUNDS)
+    for number, candidate in enumerate(offered):
+        try:
+            exe = machine.load(folder / candidate["file"])
+            outs = [checks.poisoned(y) for y in expected]
+            exe.call_flat(inputs, exe.result_structure.unflatten(outs))
+            if not (error := _difference(outs, expected)) and not machine.emulated:
+                clocks[number] = machine.clock(functools.partial(exe.call_flat, inputs))
+        except opreg.OpregError as failure:
+            error = str(failure)
+        reports.append({"knobs": candidate["knobs"], "ok": not error, "error": error})
+    times = _in_turns(clocks, _ROUNDS)
     return [report | {"seconds": times.get(k, [])} for k, report in enumerate(reports)]

@@ -4,7 +4,9 @@ import argparse
 import json
 import math
 import os
+import statistics
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -29,6 +31,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     add("names", nargs="*", help="run only entries whose section/name contains one of these")
     add("--json", type=Path, default=Path("results.json"), metavar="FILE", help="for the results")
     add("--no-compile", action="store_true", help="leave out torch.compile, which starts slowly")
+    add("--quick", action="store_true", help="as --no-compile, and check only into out= arrays")
     add("--emulate", action="store_true", help="use the emulator even if there is a GPU")
     add("--resume", action="store_true", help="keep the results in FILE, and run the rest")
     arguments = parser.parse_args(words)
@@ -37,34 +40,41 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     return arguments
 
 
-def _sample(folder: Path, entry: Entry, machine: Gpu) -> Entry:
+def _sample(folder: Path, entry: Entry, machine: Gpu, ways: Sequence[str]) -> Entry:
     with np.load(folder / entry["data"]) as stored:
         data = [torch.tensor(stored[f"arr_{k}"]) for k in range(len(stored))]
     exe = machine.load(folder / entry["file"])
     inputs, expected = data[: len(exe.inputs)], data[len(exe.inputs) :]
     pairs = zip(inputs, exe.inputs, strict=True)
     inputs = [x.item() if spec.dtype in ("int", "float") else x for x, spec in pairs]
-    return checks.check(exe, inputs, expected, entry["tolerance"], machine)
+    return checks.check(exe, inputs, expected, entry["tolerance"], machine, ways)
 
 
-def _benchmark(folder: Path, entry: Entry, machine: Gpu, compiled: bool) -> Entry:
+def _benchmark(
+    folder: Path, entry: Entry, machine: Gpu, ways: Sequence[str], compiled: bool
+) -> Entry:
     case = CASES[entry["name"]]
-    executables = {size: machine.load(folder / file) for size, file in entry["files"].items()}
-    exe, inputs = executables[machine.size], case.data(machine.size, machine.device)
-    exact = case.theirs(*[x.double() if x.is_floating_point() else x for x in inputs])
-    report = checks.check(exe, inputs, checks.leaves(exact), case.tolerance, machine)
+    exe = machine.load(folder / entry["files"][machine.size])
+    inputs = case.data(machine.size, machine.device)
+    # At these sizes the copies to and from NumPy would take longer than all the rest.
+    ways = [way for way in ways if way != "numpy" and not (case.waits and way == "graph")]
+    report = checks.check(exe, inputs, case.expected(inputs), case.tolerance, machine, ways)
     report["inputs"] = list(map(str, exe.inputs))
-    return report if report["errors"] else report | races.race(case, exe, inputs, machine, compiled)
+    return report | races.race(case, exe, inputs, machine, compiled)
 
 
-def examine(folder: Path, section: str, entry: Entry, machine: Gpu, compiled: bool) -> Entry:
+def examine(
+    folder: Path, section: str, entry: Entry, machine: Gpu, asked: argparse.Namespace
+) -> Entry:
     """Return the result of one entry of the manifest, whatever goes wrong in it."""
     report = {key: entry[key] for key in ("name", "ticket") if key in entry}
+    ways = ["out="] if asked.quick else checks.WAYS
+    compiled = not (asked.quick or asked.no_compile)
     try:
         if section == "checks":
-            return report | _sample(folder, entry, machine)
+            return report | _sample(folder, entry, machine, ways)
         if section == "benchmarks":
-            return report | _benchmark(folder, entry, machine, compiled)
+            return report | _benchmark(folder, entry, machine, ways, compiled)
         found = races.candidates(folder, entry["candidates"], machine)
         errors = [f"{c['knobs']}: {c['error']}" for c in found if c["error"]]
         return report | {"candidates": found, "errors": errors}
@@ -77,13 +87,18 @@ def examine(folder: Path, section: str, entry: Entry, machine: Gpu, compiled: bo
 
 
 def _line(report: Entry) -> str:
-    if report["errors"]:
-        return f"FAILED {' '.join(report['errors'][0].split()):.300}"
+    text = f"FAILED {' '.join(report['errors'][0].split()):.300}" if report["errors"] else "ok"
     seconds = dict(report.get("seconds", {}))
-    if not (ours := seconds.pop("opreg", None)):
-        return "ok"
-    ratios = [f"{theirs / ours:.2f}x {name}" for name, theirs in seconds.items()]
-    return f"ok  {ours * 1e6:.1f} us; speed {', '.join(ratios)}"
+    if ours := seconds.pop("opreg", None):
+        rate = f" ({report['flops'] / ours / 1e12:.0f} TFLOP/s)" if "flops" in report else ""
+        ratios = [f"{theirs / ours:.2f}x {name}" for name, theirs in seconds.items()]
+        text += f"  {ours * 1e6:.1f} us{rate}; speed {', '.join(ratios)}"
+    notes = list(report.get("peer_errors", ()))
+    for candidate in report.get("candidates", ()):
+        if candidate["seconds"]:
+            knobs = " ".join(f"{name}={value}" for name, value in candidate["knobs"].items())
+            notes.append(f"{statistics.median(candidate['seconds']) * 1e6:9.1f} us  {knobs}")
+    return "\n    ".join([text, *notes])
 
 
 def _summary(results: Entry) -> str:
@@ -94,7 +109,7 @@ def _summary(results: Entry) -> str:
     if results["emulated"]:
         open_ = sorted({what for report in reports for what in report.get("not_verified", ())})
         return f"{text}\nEmulated, not on a GPU. Not verified: {', '.join(['speed', *open_])}"
-    times = [report["seconds"] for report in results["benchmarks"] if "seconds" in report]
+    times = [report["seconds"] for report in results["benchmarks"] if not report["errors"]]
     for peer in ("PyTorch", races.TORCH_COMPILE, "copy"):
         if ratios := [math.log(t[peer] / t["opreg"]) for t in times if peer in t]:
             text += f"\nspeed beside {peer}: {math.exp(sum(ratios) / len(ratios)):.2f}x"
@@ -146,12 +161,15 @@ def main(folder: Path, words: Sequence[str], machine: Gpu | None = None) -> int:
     print(f"Using {where}.", flush=True)
     for section, entry in entries:
         if entry["name"] not in {report["name"] for report in results[section]}:
-            report = examine(folder, section, entry, machine, not arguments.no_compile)
+            start = time.monotonic()
+            report = examine(folder, section, entry, machine, arguments)
+            report["took"] = round(time.monotonic() - start, 2)
             results[section].append(report)
             _save(arguments.json, results)
             print(f"{section}/{entry['name']}: {_line(report)}", flush=True)
             if report["errors"] and not _is_sound(machine):
                 # After a kernel faults, nothing else can run in its process.
                 os.execv(sys.executable, [sys.executable, folder / "run.py", *words, "--resume"])
+            machine.tidy()
     print(_summary(results))
     return int(any(report["errors"] for section in SECTIONS for report in results[section]))

@@ -11,6 +11,7 @@ import torch
 
 import opreg
 from benchmarks.gpu import build, checks, run
+from benchmarks.gpu.case import leaves
 from benchmarks.gpu.cases import CASES
 from benchmarks.gpu.machines import Emulator
 from opreg.tuning import offline
@@ -21,7 +22,7 @@ TARGET = opreg.Target("cuda", arch="sm_90")
 @pytest.fixture(scope="module")
 def bundle(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gpu") / "a bundle"
-    build.build(folder, TARGET, ["checks/sigmoid", "checks/colour", "benchmarks/transpose"])
+    build.build(folder, TARGET, ["checks/sigmoid", "checks/colour", "memory/transpose"])
     return folder
 
 
@@ -56,7 +57,7 @@ def test_it_runs_with_nothing_but_pytorch_and_numpy(bundle, tmp_path):
     assert results["emulated"] and results["device"] is None
     assert {"sigmoid", "sigmoid_backward"} <= {report["name"] for report in results["checks"]}
     (transpose,) = results["benchmarks"]
-    assert transpose["passed"] == ["plain", "out=", "misaligned", "numpy"]
+    assert transpose["passed"] == ["plain", "out=", "misaligned"]
     assert transpose["seconds"] == {"opreg": None, "PyTorch": None, "copy": None}
 
 
@@ -78,9 +79,8 @@ def test_a_wrong_or_damaged_kernel_fails_alone(bundle, tmp_path):
 @pytest.mark.parametrize("name", CASES)
 def test_pytorch_itself_meets_each_cases_tolerance(name):
     inputs = CASES[name].data("small", "cpu")
-    exact = CASES[name].theirs(*[x.double() if x.is_floating_point() else x for x in inputs])
-    usual = checks.leaves(CASES[name].theirs(*inputs))
-    assert checks.difference(usual, checks.leaves(exact), CASES[name].tolerance) is None
+    usual = leaves(CASES[name].theirs(*inputs))
+    assert checks.difference(usual, CASES[name].expected(inputs), CASES[name].tolerance) is None
 
 
 def test_nan_and_small_errors_are_not_passed():

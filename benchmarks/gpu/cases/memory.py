@@ -1,59 +1,17 @@
-"""The benchmark at a GPU's sizes, whose arrays are several times its last cache."""
+"""Kernels that memory bounds, on arrays several times the size of a GPU's last cache."""
 
-import importlib
 from collections.abc import Callable
 from typing import Any
 
-import attrs
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import opreg
+from benchmarks.gpu.case import Case, backward, built_in, defined, one, typed
 
 KEEP, EPS = 0.9, 1e-5
 BINS, LOW, HIGH = 256, -4.0, 4.0
-
-
-@attrs.frozen
-class Case:
-    """One computation, at the size that is timed and at one that the emulator can run.
-
-    Attributes:
-        inputs: Takes the extents, and returns random tensors on the default device.
-        ours: The function for opreg, which only the builder calls.
-        theirs: The same in PyTorch. In float64 it is the reference.
-        tolerance: The error allowed, relative to an element plus the result's root mean square.
-        flops: For dense cases, takes the extents and counts the arithmetic.
-    """
-
-    name: str
-    inputs: Callable[..., list[Tensor]]
-    full: tuple[int, ...]
-    small: tuple[int, ...]
-    ours: Callable[..., Any]
-    theirs: Callable[..., Any]
-    tolerance: float = 1e-5
-    flops: Callable[..., int] | None = None
-
-    def data(self, size: str, device: str) -> list[Tensor]:
-        """Return the seeded inputs at the `"full"` or the `"small"` size."""
-        torch.manual_seed(0)
-        with torch.device(device):
-            return self.inputs(*getattr(self, size))
-
-
-def defined(module: str, name: str) -> Callable[..., Any]:
-    """Return an operator that is imported only when it is called."""
-    return lambda *xs, **params: getattr(importlib.import_module(module), name)(*xs, **params)
-
-
-def built_in(name: str, **params: Any) -> Callable[..., Any]:
-    return lambda *xs: getattr(opreg.ops, name)(*xs, **params)
-
-
-def one(*shape: int) -> list[Tensor]:
-    return [torch.randn(shape)]
 
 
 def rows_and_weight(rows: int, cols: int) -> list[Tensor]:
@@ -62,19 +20,6 @@ def rows_and_weight(rows: int, cols: int) -> list[Tensor]:
 
 def activation(name: str, theirs: Callable[..., Any]) -> Case:
     return Case(name, one, (1 << 26,), (4099,), built_in(name), theirs)
-
-
-def matmul(dtype: torch.dtype, tolerance: float) -> Case:
-    return Case(
-        f"matmul_{str(dtype).removeprefix('torch.')}",
-        lambda m, k, n: [torch.randn(m, k).to(dtype), (torch.randn(k, n) / k**0.5).to(dtype)],
-        (4096, 4096, 4096),
-        (64, 48, 80),
-        built_in("matmul"),
-        torch.matmul,
-        tolerance,
-        lambda m, k, n: 2 * m * k * n,
-    )
 
 
 def doubled(x: Any) -> tuple[int, int]:
@@ -102,26 +47,24 @@ def histogram(x: Tensor, weights: Tensor) -> Tensor:
     return weights.new_zeros(BINS + 2).index_add_(0, slots, weights)[1:-1]
 
 
-def backward(forward: Case, tolerance: float = 1e-5) -> Case:
-    """Return the case of the gradients of the float inputs, given a cotangent as the last input."""
-
-    def inputs(*extents: int) -> list[Tensor]:
-        xs = forward.inputs(*extents)
-        return [*xs, torch.randn(forward.theirs(*xs).shape)]
-
-    def ours(*xs: Any) -> Any:
-        return tuple(g for g in opreg.backprop(forward.ours)(*xs) if g is not None)
-
-    def theirs(*given: Tensor) -> Any:
-        floats = [x for x in given[:-1] if x.is_floating_point()]
-        rest = given[len(floats) : -1]
-        return torch.func.vjp(lambda *xs: forward.theirs(*xs, *rest), *floats)[1](given[-1])
-
-    name = f"{forward.name}_backward"
-    return Case(name, inputs, forward.full, forward.small, ours, theirs, tolerance)
-
+_SOFTMAX = Case(
+    "softmax", one, (16384, 4096), (9, 256), built_in("softmax"), lambda x: torch.softmax(x, -1)
+)
+_LAYER_NORM = Case(
+    "layer_norm",
+    lambda rows, cols: [*rows_and_weight(rows, cols), torch.randn(cols)],
+    (16384, 4096),
+    (9, 256),
+    built_in("layer_norm"),
+    lambda x, weight, bias: F.layer_norm(x, weight.shape, weight, bias),
+)
 
 _FORWARD = [
+    typed(_SOFTMAX, torch.bfloat16, 8e-3),
+    typed(_LAYER_NORM, torch.bfloat16, 8e-3),
+    typed(activation("gelu", F.gelu), torch.bfloat16, 8e-3),
+    _SOFTMAX,
+    _LAYER_NORM,
     activation("relu", torch.relu),
     activation("sigmoid", torch.sigmoid),
     activation("tanh", torch.tanh),
@@ -200,24 +143,7 @@ _FORWARD = [
         histogram,
         tolerance=1e-4,  # a bin adds up to 800,000 float32 weights
     ),
-    matmul(torch.float32, 2e-5),  # each result adds up 4,096 float32 terms
-    matmul(torch.float16, 1e-3),
-    Case(
-        "conv",
-        lambda n, c, side: [
-            torch.randn(n, c, side, side),
-            torch.randn(c, c, 3, 3) / (9 * c) ** 0.5,
-        ],
-        (64, 64, 56),
-        (1, 8, 10),
-        built_in("conv", padding=1),
-        lambda x, weight: F.conv2d(x, weight, padding=1),
-        flops=lambda n, c, side: 2 * 9 * n * (c * side) ** 2,
-    ),
 ]
 _DIFFERENTIATED = ("pixel_softmax", "resize_float32", "dropout_with_index", "scale_rows")
 
-CASES = {
-    case.name: case
-    for case in (*_FORWARD, *[backward(c) for c in _FORWARD if c.name in _DIFFERENTIATED])
-}
+CASES = [*_FORWARD, *[backward(c) for c in _FORWARD if c.name in _DIFFERENTIATED]]
