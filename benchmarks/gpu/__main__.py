@@ -15,6 +15,8 @@ def main() -> int:
     add("--arch", default="sm_90", help="the architecture of the GPU")
     add("--candidates", type=int, metavar="N", help="carry N tuning candidates for each kernel")
     add("--tune", nargs="+", metavar="WORD", help="carry only these candidates, as for opreg tune")
+    add("--python", metavar="X.Y", help="carry what the interop checks need, for this Python")
+    add("--jobs", type=int, default=1, metavar="N", help="compile in N processes")
     arguments = parser.parse_intermixed_args()
     if arguments.candidates is not None and arguments.candidates < 2:
         parser.error("--candidates must be at least 2, since the default is one")
@@ -29,7 +31,15 @@ def main() -> int:
             own = call.op.name, call.op, call.inputs
         target = opreg.Target("cuda", arch=arguments.arch)
         candidates = arguments.candidates or _USUAL_CANDIDATES * bool(own)
-        size = build(arguments.folder, target, arguments.names, candidates, own)
+        size = build(
+            arguments.folder,
+            target,
+            arguments.names,
+            candidates,
+            own,
+            arguments.python,
+            max(arguments.jobs, 1),
+        )
     except (BundleError, opreg.OpregError, OSError) as error:
         sys.exit(f"{parser.prog}: {error}")
     print(f"{arguments.folder}: {size / 1e6:.1f} MB. On the GPU machine, run python3 run.py in it.")

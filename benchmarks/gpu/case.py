@@ -28,7 +28,6 @@ class Case:
         reference: Gives the expected results, where `theirs` in float64 would cost too much.
         compiles: False if `torch.compile` would take minutes, as it does to unroll a long loop.
         memory_bound: Whether it is held to the time of a copy of its inputs and results.
-        waits: Whether `ours` waits for the device, so that no CUDA graph can capture it.
     """
 
     name: str
@@ -44,7 +43,6 @@ class Case:
     reference: Function | None = attrs.field(default=None, kw_only=True)
     compiles: bool = attrs.field(default=True, kw_only=True)
     memory_bound: bool = attrs.field(kw_only=True)
-    waits: bool = attrs.field(default=False, kw_only=True)
 
     @memory_bound.default
     def _unless_dense(self) -> bool:

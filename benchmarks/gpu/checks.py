@@ -1,5 +1,6 @@
 """An executable against its expected results, in each way that a user may call it."""
 
+import importlib.util
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,10 +11,11 @@ from torch import Tensor
 import opreg
 from benchmarks.gpu.case import leaves
 from benchmarks.gpu.machines import Gpu
-from opreg.runtime import arrays
+from opreg.runtime import arrays, control
 
 _STREAMED = ("side stream", "graph")
-WAYS = ("plain", "out=", "misaligned", *_STREAMED, "numpy")
+WAYS = ("plain", "again", "out=", "misaligned", *_STREAMED, "numpy", "cupy")
+_REPEATS = 5
 
 
 def tensor(x: Any) -> Tensor:
@@ -66,6 +68,16 @@ class _Ways:
     def plain(self) -> list[Any]:
         return self.first
 
+    def again(self) -> list[Any]:
+        """Take the shortcuts and the graphs that only a repeated call gets."""
+        for _ in range(_REPEATS):
+            results = leaves(self.exe(*self.exe.argument_structure.unflatten(self.given)))
+            copies = [y.clone() for y in results]
+            for y in results:
+                y.copy_(poisoned(y))
+            del results, y  # so that the next may be at the same addresses
+        return copies
+
     def out(self) -> list[Any]:
         return self.call(self.tensors, [poisoned(y) for y in self.first])
 
@@ -87,6 +99,26 @@ class _Ways:
     def numpy(self) -> list[Any]:
         return self.call([arrays.to_numpy(x.cpu()) for x in self.tensors])
 
+    def cupy(self) -> list[Any]:
+        import cupy
+
+        results = self.call([cupy.from_dlpack(x) for x in self.tensors])
+        return [torch.from_dlpack(y) for y in results]
+
+
+def waits(exe: opreg.Executable) -> bool:
+    """Say whether a call waits for the device, so that no CUDA graph can capture it."""
+    return any(loop.reads for loop in control.loops_in(exe.program.order))
+
+
+def _possible(way: str, exe: opreg.Executable, machine: Gpu) -> bool:
+    if way == "cupy":
+        halves = any(spec.dtype == "bfloat16" for spec in (*exe.inputs, *exe.outputs))
+        return not (machine.emulated or halves) and importlib.util.find_spec("cupy") is not None
+    if way == "again":
+        return not machine.emulated
+    return way != "graph" or not waits(exe)
+
 
 def check(
     exe: opreg.Executable,
@@ -102,6 +134,7 @@ def check(
     found = {
         way: difference(getattr(calls, way.strip("=").replace(" ", "_"))(), expected, tolerance)
         for way in ways
+        if _possible(way, exe, machine)
     }
     features = {feature for k in exe.kernels if k.cuda for feature in k.cuda.unverified}
     unverified = [*_STREAMED, *sorted(features)] if machine.emulated else []

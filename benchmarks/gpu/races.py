@@ -22,14 +22,15 @@ _MOST_EMULATED = 1 << 20  # elements
 _CANDIDATE_TOLERANCE = {"float16": 2e-3, "bfloat16": 2e-2, "float32": 1e-4, "float64": 1e-10}
 
 
-def _in_turns(clocks: Mapping[Any, Call], rounds: int) -> dict[Any, list[float]]:
+def in_turns(clocks: Mapping[Any, Call]) -> dict[Any, list[float]]:
     """Read each clock once a round, so that a change in the GPU's speed meets them all alike."""
-    readings = [{name: clock() for name, clock in clocks.items()} for _ in range(rounds)]
+    readings = [{name: clock() for name, clock in clocks.items()} for _ in range(_ROUNDS)]
     return {name: [reading[name] for reading in readings] for name in clocks}
 
 
 def compiled_peers(case: Case) -> dict[str, Function]:
     """Return the contenders that `torch.compile` builds at their first call."""
+    torch.compiler.reset()
     functions = {TORCH_COMPILE: case.theirs} if case.compiles else {}
     functions |= case.compiled_peers
     return {name: torch.compile(fn, dynamic=False) for name, fn in functions.items()}
@@ -42,10 +43,9 @@ def race(
     ours = functools.partial(exe, *inputs)
     moved = sum(x.nbytes for x in (*inputs, *leaves(ours())))
     report: dict[str, Any] = {"bytes": moved}
-    clocks = {"opreg": machine.clock(ours, waits=case.waits)}
+    clocks = {"opreg": machine.clock(ours, waits=checks.waits(exe))}
     peers = {"PyTorch": case.theirs, **case.peers}
     if compiled:
-        torch.compiler.reset()
         peers |= compiled_peers(case)
     for name, fn in peers.items():
         try:
@@ -58,7 +58,7 @@ def race(
         source = torch.rand(moved // 8 + 1, device=machine.device)
         target = torch.empty_like(source)
         clocks["copy"] = machine.clock(lambda: target.copy_(source))
-    medians = {name: statistics.median(times) for name, times in _in_turns(clocks, _ROUNDS).items()}
+    medians = {name: statistics.median(times) for name, times in in_turns(clocks).items()}
     return report | {"seconds": dict.fromkeys(medians) if machine.emulated else medians}
 
 
@@ -101,5 +101,5 @@ def candidates(folder: Path, offered: Sequence[Mapping[str, Any]], machine: Gpu)
         except opreg.OpregError as failure:
             error = str(failure)
         reports.append({"knobs": candidate["knobs"], "ok": not error, "error": error})
-    times = _in_turns(clocks, _ROUNDS)
+    times = in_turns(clocks)
     return [report | {"seconds": times.get(k, [])} for k, report in enumerate(reports)]

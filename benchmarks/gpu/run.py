@@ -2,27 +2,23 @@
 
 import argparse
 import json
-import math
 import os
 import statistics
 import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
 
 import opreg
-from benchmarks.gpu import checks, races
+from benchmarks.gpu import races
 from benchmarks.gpu.cases import CASES
 from benchmarks.gpu.machines import Emulator, Gpu
+from benchmarks.gpu.sections import SECTIONS, TIMED, Entry, Examiner
+from benchmarks.gpu.warming import Warming
 
 MANIFEST = "bundle.json"
-SECTIONS = ("checks", "benchmarks", "tuning")
-
-Entry = dict[str, Any]
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
@@ -32,6 +28,13 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     add("--json", type=Path, default=Path("results.json"), metavar="FILE", help="for the results")
     add("--no-compile", action="store_true", help="leave out torch.compile, which starts slowly")
     add("--quick", action="store_true", help="as --no-compile, and check only into out= arrays")
+    add(
+        "--compile-seconds",
+        type=float,
+        default=120,
+        metavar="S",
+        help="leave torch.compile out of the cases that it has not compiled in this time",
+    )
     add("--emulate", action="store_true", help="use the emulator even if there is a GPU")
     add("--resume", action="store_true", help="keep the results in FILE, and run the rest")
     arguments = parser.parse_args(words)
@@ -40,53 +43,9 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     return arguments
 
 
-def _sample(folder: Path, entry: Entry, machine: Gpu, ways: Sequence[str]) -> Entry:
-    with np.load(folder / entry["data"]) as stored:
-        data = [torch.tensor(stored[f"arr_{k}"]) for k in range(len(stored))]
-    exe = machine.load(folder / entry["file"])
-    inputs, expected = data[: len(exe.inputs)], data[len(exe.inputs) :]
-    pairs = zip(inputs, exe.inputs, strict=True)
-    inputs = [x.item() if spec.dtype in ("int", "float") else x for x, spec in pairs]
-    return checks.check(exe, inputs, expected, entry["tolerance"], machine, ways)
-
-
-def _benchmark(
-    folder: Path, entry: Entry, machine: Gpu, ways: Sequence[str], compiled: bool
-) -> Entry:
-    case = CASES[entry["name"]]
-    exe = machine.load(folder / entry["files"][machine.size])
-    inputs = case.data(machine.size, machine.device)
-    # At these sizes the copies to and from NumPy would take longer than all the rest.
-    ways = [way for way in ways if way != "numpy" and not (case.waits and way == "graph")]
-    report = checks.check(exe, inputs, case.expected(inputs), case.tolerance, machine, ways)
-    report["inputs"] = list(map(str, exe.inputs))
-    return report | races.race(case, exe, inputs, machine, compiled)
-
-
-def examine(
-    folder: Path, section: str, entry: Entry, machine: Gpu, asked: argparse.Namespace
-) -> Entry:
-    """Return the result of one entry of the manifest, whatever goes wrong in it."""
-    report = {key: entry[key] for key in ("name", "ticket") if key in entry}
-    ways = ["out="] if asked.quick else checks.WAYS
-    compiled = not (asked.quick or asked.no_compile)
-    try:
-        if section == "checks":
-            return report | _sample(folder, entry, machine, ways)
-        if section == "benchmarks":
-            return report | _benchmark(folder, entry, machine, ways, compiled)
-        found = races.candidates(folder, entry["candidates"], machine)
-        errors = [f"{c['knobs']}: {c['error']}" for c in found if c["error"]]
-        return report | {"candidates": found, "errors": errors}
-    except Exception as error:
-        why = f"{type(error).__name__}: {error}"
-        if section == "tuning":
-            default = entry["candidates"][0]["knobs"]
-            report["candidates"] = [{"knobs": default, "ok": False, "error": why, "seconds": []}]
-        return report | {"errors": [why]}
-
-
 def _line(report: Entry) -> str:
+    if "lacks" in report:
+        return f"left out: it needs {report['lacks']}"
     text = f"FAILED {' '.join(report['errors'][0].split()):.300}" if report["errors"] else "ok"
     seconds = dict(report.get("seconds", {}))
     if ours := seconds.pop("opreg", None):
@@ -104,21 +63,24 @@ def _line(report: Entry) -> str:
 def _summary(results: Entry) -> str:
     reports = [report for section in SECTIONS for report in results[section]]
     failed = [report["name"] for report in reports if report["errors"]]
-    text = f"{len(reports) - len(failed)} ok, {len(failed)} failed" + ": " * bool(failed)
-    text += ", ".join(failed)
+    lacking = [report["lacks"] for report in reports if "lacks" in report]
+    text = f"{len(reports) - len(failed) - len(lacking)} ok, {len(failed)} failed"
+    text += ": " * bool(failed) + ", ".join(failed)
+    if lacking:
+        text += f"\n{len(lacking)} left out, for want of {', '.join(sorted(set(lacking)))}"
     if results["emulated"]:
         open_ = sorted({what for report in reports for what in report.get("not_verified", ())})
         return f"{text}\nEmulated, not on a GPU. Not verified: {', '.join(['speed', *open_])}"
-    times = [report["seconds"] for report in results["benchmarks"] if not report["errors"]]
+    times = [r["seconds"] for r in results["benchmarks"] if "seconds" in r and not r["errors"]]
     for peer in ("PyTorch", races.TORCH_COMPILE, "copy"):
-        if ratios := [math.log(t[peer] / t["opreg"]) for t in times if peer in t]:
-            text += f"\nspeed beside {peer}: {math.exp(sum(ratios) / len(ratios)):.2f}x"
+        if ratios := [t[peer] / t["opreg"] for t in times if peer in t]:
+            text += f"\nspeed beside {peer}: {statistics.geometric_mean(ratios):.2f}x"
     return f"{text}\non {results['device']['name']}"
 
 
 def _save(path: Path, results: Entry) -> None:
     draft = path.with_name(f"{path.name}.part")
-    draft.write_text(json.dumps(results, indent=1) + "\n")
+    draft.write_text(json.dumps(results) + "\n")
     draft.replace(path)
 
 
@@ -132,7 +94,7 @@ def _is_sound(machine: Gpu) -> bool:
 
 def main(folder: Path, words: Sequence[str], machine: Gpu | None = None) -> int:
     """Run the bundle in `folder`, and return the exit status."""
-    arguments = parse(words)
+    arguments, start = parse(words), time.monotonic()
     manifest = json.loads((folder / MANIFEST).read_text())
     entries = [
         (section, entry)
@@ -159,17 +121,27 @@ def main(folder: Path, words: Sequence[str], machine: Gpu | None = None) -> int:
     results |= {section: earlier.get(section, []) for section in SECTIONS}
     where = "the emulator, in place of a GPU" if machine.emulated else results["device"]["name"]
     print(f"Using {where}.", flush=True)
+    done = {(section, report["name"]) for section in SECTIONS for report in results[section]}
+    entries = [(section, e) for section, e in entries if (section, e["name"]) not in done]
+    examiner, warming = Examiner(folder, machine, uncompiled=CASES), None
+    raced = [entry["name"] for section, entry in entries if section == "benchmarks"]
+    if arguments.quick:
+        examiner.ways = ["out="]
+    elif raced and not arguments.no_compile:
+        warming = Warming(raced, machine)
     for section, entry in entries:
-        if entry["name"] not in {report["name"] for report in results[section]}:
-            start = time.monotonic()
-            report = examine(folder, section, entry, machine, arguments)
-            report["took"] = round(time.monotonic() - start, 2)
-            results[section].append(report)
-            _save(arguments.json, results)
-            print(f"{section}/{entry['name']}: {_line(report)}", flush=True)
-            if report["errors"] and not _is_sound(machine):
-                # After a kernel faults, nothing else can run in its process.
-                os.execv(sys.executable, [sys.executable, folder / "run.py", *words, "--resume"])
+        if warming and section in TIMED:
+            examiner.uncompiled, warming = warming.stop(arguments.compile_seconds), None
+            print(f"Timing begins, after {time.monotonic() - start:.0f} s.", flush=True)
+        results[section].append(report := examiner.examine(section, entry))
+        _save(arguments.json, results)
+        print(f"{section}/{entry['name']}: {_line(report)}", flush=True)
+        if report["errors"] and not _is_sound(machine):
+            if warming:
+                warming.stop()
+            # After a kernel faults, nothing else can run in its process.
+            os.execv(sys.executable, [sys.executable, folder / "run.py", *words, "--resume"])
+        if section in TIMED:
             machine.tidy()
-    print(_summary(results))
+    print(f"{_summary(results)}\n{time.monotonic() - start:.0f} s")
     return int(any(report["errors"] for section in SECTIONS for report in results[section]))

@@ -14,6 +14,7 @@ from benchmarks.gpu import build, checks, run
 from benchmarks.gpu.case import leaves
 from benchmarks.gpu.cases import CASES
 from benchmarks.gpu.machines import Emulator
+from opreg.compiler import building
 from opreg.tuning import offline
 
 TARGET = opreg.Target("cuda", arch="sm_90")
@@ -22,7 +23,8 @@ TARGET = opreg.Target("cuda", arch="sm_90")
 @pytest.fixture(scope="module")
 def bundle(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gpu") / "a bundle"
-    build.build(folder, TARGET, ["checks/sigmoid", "checks/colour", "memory/transpose"])
+    names = ["checks/sigmoid", "checks/colour", "memory/transpose", "interop/numbers"]
+    build.build(folder, TARGET, names)
     return folder
 
 
@@ -56,9 +58,21 @@ def test_it_runs_with_nothing_but_pytorch_and_numpy(bundle, tmp_path):
     results = json.loads((tmp_path / "results.json").read_text())
     assert results["emulated"] and results["device"] is None
     assert {"sigmoid", "sigmoid_backward"} <= {report["name"] for report in results["checks"]}
+    assert "1 left out, for want of" in done.stdout and "lacks" in results["interop"][0]
     (transpose,) = results["benchmarks"]
     assert transpose["passed"] == ["plain", "out=", "misaligned"]
     assert transpose["seconds"] == {"opreg": None, "PyTorch": None, "copy": None}
+
+
+def test_autograd_runs_on_carried_programs_and_on_no_others(bundle, tmp_path, monkeypatch):
+    monkeypatch.setattr(building, "_compiled", None)
+    monkeypatch.setattr(building, "recall", None)
+    folder = shutil.copytree(bundle, tmp_path / "copy")
+    assert results_of(folder, tmp_path, "interop/")[0] == 0
+    for path in (folder / "kernels").iterdir():
+        path.unlink()
+    status, results = results_of(folder, tmp_path, "interop/")
+    assert status == 1 and "has no program for this trace" in results["interop"][0]["errors"][0]
 
 
 def test_a_wrong_or_damaged_kernel_fails_alone(bundle, tmp_path):
