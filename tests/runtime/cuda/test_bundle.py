@@ -49,7 +49,7 @@ def test_it_runs_with_nothing_but_pytorch_and_numpy(bundle, tmp_path):
         sys.path.insert(0, folder := sys.argv.pop(1))
         import attrs, opreg
         assert attrs.__file__.startswith(folder) and opreg.__file__.startswith(folder)
-        runpy.run_path(folder + "/run.py")
+        runpy.run_path(folder + "/run.py", run_name="__main__")
     """
     command = [sys.executable, "-c", script, bundle, "--no-compile", "--emulate"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
