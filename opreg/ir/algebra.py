@@ -161,7 +161,7 @@ def _unwrapped(node: Node) -> tuple[int, int] | None:
         return 0, max(d - 1, 0) if a < 0 else min(b, max(d - 1, 0))
     if op == "and" and (a >= 0 or c >= 0):
         return 0, min(high for low, high in ((a, b), (c, d)) if low >= 0)
-    if op == "or" and a >= 0 and c >= 0:
+    if op in ("or", "xor") and a >= 0 and c >= 0:
         return 0, (1 << max(b, d).bit_length()) - 1
     if op == "shl" and 0 <= c == d < 64:
         return a << c, b << c

@@ -158,7 +158,24 @@ class Barrier:
     """Waits for the other threads of a GPU block."""
 
 
-Statement: TypeAlias = Store | Check | Prefetch | If | Loop | Vector | While | Together | Barrier
+@attrs.frozen(eq=False)
+class Intrinsic:
+    """Calls a function of the target's, which writes at most the first of `buffers`.
+
+    Attributes:
+        operands: A tuple: a place in each of `buffers`, and then any values.
+        definition: Its source, if the back end's headers lack it.
+    """
+
+    name: str
+    buffers: tuple[Buffer, ...]
+    operands: Node
+    definition: str = ""
+
+
+Statement: TypeAlias = (
+    Store | Check | Prefetch | If | Loop | Vector | While | Together | Barrier | Intrinsic
+)
 Block: TypeAlias = tuple[Statement, ...]
 
 _EXPRESSIONS = {
@@ -171,6 +188,7 @@ _EXPRESSIONS = {
     While: ("condition",),
     Together: (),
     Barrier: (),
+    Intrinsic: ("operands",),
 }
 
 
@@ -197,13 +215,19 @@ def expressions(block: Sequence[Statement]) -> list[Node]:
 
 
 def written(block: Sequence[Statement]) -> frozenset[Buffer]:
-    return frozenset(s.buffer for s in statements(block) if isinstance(s, Store))
+    return frozenset(buffer for s in statements(block) for buffer in _buffers(s)[:1])
+
+
+def _buffers(statement: Statement) -> tuple[Buffer, ...]:
+    if isinstance(statement, Intrinsic):
+        return statement.buffers
+    return (statement.buffer,) if isinstance(statement, Store) else ()
 
 
 def touched(block: Sequence[Statement]) -> list[Buffer]:
     """Return the buffers that `block` reads or writes."""
-    stores = [s.buffer for s in statements(block) if isinstance(s, Store)]
-    return list(dict.fromkeys([*stores, *[n.data for n in ir.find("load", *expressions(block))]]))
+    named = [buffer for s in statements(block) for buffer in _buffers(s)]
+    return list(dict.fromkeys([*named, *[n.data for n in ir.find("load", *expressions(block))]]))
 
 
 def rewrite(

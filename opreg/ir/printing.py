@@ -105,6 +105,8 @@ class Printer:
         elif isinstance(statement, loops.Vector):
             yield f"lanes {self._ranges([statement.lane])}"
             yield from (f"below {count}" for count in parts)
+        elif isinstance(statement, loops.Intrinsic):
+            yield from (statement.name, *map(self._name, statement.buffers), *parts)
         else:
             yield type(statement).__name__.lower()
             yield from [self._name(statement.buffer)] if hasattr(statement, "buffer") else ()

@@ -87,8 +87,8 @@ def _statement(statement: loops.Statement, bound: frozenset[Node], seen: set[Nod
     _expressions(loops.own_expressions(statement), bound, seen)
     if isinstance(statement, loops.Store):
         types = (statement.index.dtype, statement.value.dtype)
-        stored = statement.buffer.dtype if statement.value.op != "mma" else types[1]
-        _require(types == (ir.INDEX, stored), f"it is given {types}", statement.buffer)
+        wanted = (ir.INDEX, statement.buffer.dtype)
+        _require(types == wanted, f"it is given {types}", statement.buffer)
     elif isinstance(statement, loops.If):
         _require(statement.condition.dtype == "bool", "a test must be bool", statement.condition)
     elif isinstance(statement, loops.Loop):

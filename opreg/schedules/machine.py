@@ -8,7 +8,7 @@ import attrs
 
 from opreg import dtypes
 from opreg.ir.instructions import DOT_PRODUCTS, DotProduct
-from opreg.runtime.cuda.launch import MOST_SHARED_BYTES, VECTOR_BYTES
+from opreg.runtime.cuda.launch import STATIC_SHARED_BYTES, VECTOR_BYTES
 
 _INSTRUCTION_SETS = (
     "sse",
@@ -77,17 +77,30 @@ class Gpu:
 
     Attributes:
         registers: The packs that a thread can hold while enough blocks still share a processor.
+        shared_bytes: The shared memory that a block can have while several still share one.
+        processors: About how many multiprocessors a large GPU has.
         resident_threads: Enough to keep a large GPU's memory busy.
         l1, l2, l3: The bytes of its caches. The second level is the last.
     """
 
     arch: str
     registers: int = 32
-    shared_bytes: int = MOST_SHARED_BYTES
+    shared_bytes: int = STATIC_SHARED_BYTES
+    processors: int = 128
     resident_threads: int = 1 << 16
     l1: int = 128 << 10
     l2: int = 32 << 20
     l3: int = 32 << 20
+
+    @property
+    def most_shared_bytes(self) -> int:
+        """What a block can have on every GPU that runs code for `arch`."""
+        return (227 if self.arch in ("sm_90", "sm_100", "sm_103", "sm_110") else 99) << 10
+
+    @property
+    def has_warpgroups(self) -> bool:
+        """Whether four warps can multiply tiles straight from shared memory, with `wgmma`."""
+        return self.arch == "sm_90"
 
     def lanes(self, dtype: str) -> int:
         """Return how many values of `dtype` a thread moves in one instruction."""

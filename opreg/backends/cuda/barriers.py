@@ -58,7 +58,7 @@ def check_uniform(grid: Grid) -> None:
         tests = [outer.condition] if isinstance(outer, If) else [outer.start, outer.stop]
         if not any(n in grid.threads or isinstance(n.data, Local) for n in ir.walk(*tests)):
             continue
-        together = ("shuffle_xor", "shuffle_from", "mma")
+        together = ("shuffle_xor", "shuffle_from")
         if any(isinstance(inner, Barrier) for inner in loops.statements(outer.body)) or any(
             node.op in together for node in ir.walk(*loops.expressions(outer.body))
         ):

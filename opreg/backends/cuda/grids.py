@@ -1,7 +1,8 @@
 """What one thread of a launch does, as loops, and the steps that threads take together.
 
-A `Loop` whose kind is `blockIdx.x`, `.y` or `.z` is shared between blocks. A `Store` whose
-`combine` starts with `atomic_` is atomic, and one whose `combine` is `mma` is a tensor-core step.
+A `Loop` whose kind is `blockIdx.x`, `.y` or `.z` is shared between blocks, and one that is
+`rolled` is never unrolled. A `Store` whose `combine` starts with `atomic_` is atomic.
+`intrinsics.cuh` defines what an `Intrinsic` calls.
 """
 
 from __future__ import annotations
@@ -11,8 +12,8 @@ import attrs
 from opreg import ir
 from opreg.dim import Extent
 from opreg.ir import Node, algebra, loops
-from opreg.ir.loops import Barrier, Block, Buffer, If, Loop, Statement, Store
-from opreg.runtime.cuda.launch import VECTOR_BYTES, WARP
+from opreg.ir.loops import Barrier, Block, Buffer, If, Intrinsic, Loop, Statement, Store
+from opreg.runtime.cuda.launch import STATIC_SHARED_BYTES, VECTOR_BYTES, WARP
 
 THREADS = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
 BLOCKS = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
@@ -25,15 +26,27 @@ class Local(Buffer):
 
 @attrs.frozen(eq=False, repr=False)
 class Shared(Buffer):
-    """An array in a block's shared memory."""
+    """An array in a block's shared memory.
+
+    Attributes:
+        phase: Arrays of different phases lie over each other, so a barrier must part their uses.
+            Phase 0 lasts throughout.
+    """
+
+    alignment: int = VECTOR_BYTES
+    phase: int = 0
 
 
 @attrs.frozen(eq=False)
 class Grid:
-    """One launch. `threads` are the axes that stand for `threadIdx.x`, `.y` and `.z`."""
+    """One launch. `threads` are the axes that stand for `threadIdx.x`, `.y` and `.z`.
+
+    With `resident`, the assembler keeps to the registers that let so many blocks share a processor.
+    """
 
     body: Block
     threads: tuple[Node, ...]
+    resident: int = 0
 
     @property
     def block(self) -> tuple[int, int, int]:
@@ -47,9 +60,26 @@ class Grid:
         return x, y, z
 
     @property
-    def shared_bytes(self) -> int:
+    def shared_offsets(self) -> dict[Shared, int]:
+        """Where each array starts in the block's shared memory."""
         arrays = [b for b in loops.touched(self.body) if isinstance(b, Shared)]
-        return sum(int(ceil_div(b.nbytes, VECTOR_BYTES)) * VECTOR_BYTES for b in arrays)
+        offsets, ends = {}, {0: 0}
+        for array in sorted(arrays, key=lambda b: (b.phase, -b.alignment)):
+            start = ends.get(array.phase, ends[0])
+            offsets[array] = start + -start % array.alignment
+            ends[array.phase] = offsets[array] + int(array.nbytes)
+        return offsets
+
+    @property
+    def shared_bytes(self) -> int:
+        end = max((at + int(b.nbytes) for b, at in self.shared_offsets.items()), default=0)
+        return end + -end % VECTOR_BYTES
+
+    @property
+    def dynamic_shared(self) -> bool:
+        """Whether its shared memory is more, or is laid out otherwise, than C can declare."""
+        placed = any(b.phase or b.alignment > VECTOR_BYTES for b in self.shared_offsets)
+        return placed or self.shared_bytes > STATIC_SHARED_BYTES
 
 
 def is_global(buffer: Buffer) -> bool:
@@ -84,6 +114,13 @@ def when(condition: Node, *body: Statement) -> Block:
 def repeat(axis: Node, *body: Statement, kind: str = "unrolled") -> Block:
     """Return a loop over the whole of `axis`."""
     return (Loop(axis, ir.ZERO, algebra.from_extent(axis.extent), body, kind),) if body else ()
+
+
+def call(name: str, *operands: tuple[Buffer, Node] | Node, definition: str = "") -> Intrinsic:
+    """Return a call with some places in buffers, and then some values."""
+    buffers = tuple(x[0] for x in operands if isinstance(x, tuple))
+    values = [x[1] if isinstance(x, tuple) else x for x in operands]
+    return Intrinsic(name, buffers, ir.pack(values), definition)
 
 
 def shuffle(op: str, value: Node, operand: Node) -> Node:

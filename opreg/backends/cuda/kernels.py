@@ -12,6 +12,7 @@ from opreg import dim
 from opreg.backends.cuda import (
     barriers,
     bindings,
+    contractions,
     sweeps,
     teams,
     tiles,
@@ -19,7 +20,7 @@ from opreg.backends.cuda import (
     updates,
     windows,
 )
-from opreg.backends.cuda.grids import Grid, Shared, is_global
+from opreg.backends.cuda.grids import Grid, is_global
 from opreg.backends.cuda.source import write_source
 from opreg.backends.memory import Memory
 from opreg.dim import Extent
@@ -28,7 +29,7 @@ from opreg.ir import loops, passes, stages
 from opreg.ir.printing import text_of
 from opreg.ir.recurrence import Recurrence
 from opreg.ir.stages import Scan, Stage
-from opreg.runtime.cuda.launch import MOST_SHARED_BYTES, CudaStep, Launch, Module
+from opreg.runtime.cuda.launch import CudaStep, Launch, Module
 from opreg.runtime.cuda.report import CudaReport, Resources
 from opreg.runtime.slot import Slot
 from opreg.schedules.context import Scheduler
@@ -42,7 +43,7 @@ _LOWERINGS: dict[type, Callable[..., list[Grid]]] = {
     mappings.Teams: teams.lower,
     mappings.Transposed: tiles.lower_transposed,
     mappings.Windowed: windows.lower,
-    mappings.Contraction: tiles.lower_contraction,
+    mappings.Contraction: contractions.lower,
     mappings.Updates: updates.lower,
 }
 _WORTH_A_NOTE = 1 << 16
@@ -86,7 +87,7 @@ def generate(s: Scheduler, kernel: Kernel, *, emulate: bool) -> CudaCode:
     grids, buffers = _mapped(s) if s.launches else bindings.read_grids(s)
     for grid in grids:
         passes.after("schedule", grid.body, grid.threads)
-        _check_shared_memory(grid)
+        _check_shared_memory(grid, s.machine.most_shared_bytes)
         barriers.check_uniform(grid)
     visible = [buffers[stage] for stage in (*kernel.inputs, *s.kernel.outputs)]
     touched = dict.fromkeys(b for grid in grids for b in loops.touched(grid.body))
@@ -98,7 +99,7 @@ def generate(s: Scheduler, kernel: Kernel, *, emulate: bool) -> CudaCode:
     )
     arch = s.machine.arch
     cubin = b"" if emulate else toolchain.build(source, arch).cubin
-    halves = any(isinstance(m, mappings.Contraction) and m.half for m in s.launches)
+    halves = any(isinstance(m, mappings.Contraction) and m.warps for m in s.launches)
     module = Module(source, arch, cubin, ("tensor cores",) * halves)
     notes = tuple(_slow_spots(s, launches))
     sizes = tuple(buffer.nbytes for buffer in temporaries)
@@ -110,7 +111,10 @@ def _mapped(s: Scheduler) -> tuple[list[Grid], Any]:
     readers = stages.readers(s.kernel.stages)
     for mapping in s.launches:
         stored: set[Stage] = set(s.kernel.outputs)
-        stored.update(m for m in mapping.stages if not set(readers[m]) <= set(mapping.stages))
+        # A stage that is not the kernel's is one that a later mapping asked for.
+        stored.update(
+            m for m in mapping.stages if not set(readers.get(m, [None])) <= set(mapping.stages)
+        )
         grids += _LOWERINGS[type(mapping)](mapping, memory, stored)
     return grids, memory
 
@@ -121,13 +125,12 @@ def _script(s: Scheduler) -> str:
     return str(s.tir.mod.script())
 
 
-def _check_shared_memory(grid: Grid) -> None:
-    if grid.shared_bytes > MOST_SHARED_BYTES:
-        arrays = [b for b in loops.touched(grid.body) if isinstance(b, Shared)]
-        largest = max(arrays, key=lambda buffer: buffer.nbytes)
+def _check_shared_memory(grid: Grid, most: int) -> None:
+    if grid.shared_bytes > most:
+        largest = max(grid.shared_offsets, key=lambda buffer: buffer.nbytes)
         raise ScheduleError(
             f"the schedule needs {grid.shared_bytes:,} bytes of shared memory, and a block has "
-            f"{MOST_SHARED_BYTES:,}; make the tile of {largest.name!r} smaller, for example by "
+            f"{most:,}; make the tile of {largest.name!r} smaller, for example by "
             "computing it at an inner loop"
         )
 

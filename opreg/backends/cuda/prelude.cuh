@@ -6,6 +6,8 @@
 #define WRITE_PACK(Type, p, i) (*(Type*)(p + (i)))
 #define OWN(p, i) p[i]
 #define SHARED(Type, name, length) __shared__ __align__(16) Type name[length]
+extern __shared__ __align__(1024) char dynamic_shared[];
+#define SHARED_AT(Type, name, length, offset) Type* const name = (Type*)(dynamic_shared + offset)
 #define LOCAL(Type, name, length) Type name[length]
 #define shuffle_xor(value, mask) __shfl_xor_sync(~0u, value, mask)
 #define shuffle_from(value, lane) __shfl_sync(~0u, value, lane)
@@ -30,14 +32,6 @@ __device__ __forceinline__ float lesser(float a, float b) {
   return a;
 }
 #endif
-#define PAIR(p, i) "r"((p)[i] | (unsigned)(p)[i + 1] << 16)
-#define MMA(type, c, a, b)                                                          \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "       \
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"             \
-      : "+f"((c)[0]), "+f"((c)[1]), "+f"((c)[2]), "+f"((c)[3])                      \
-      : PAIR(a, 0), PAIR(a, 2), PAIR(a, 4), PAIR(a, 6), PAIR(b, 0), PAIR(b, 2))
-#define mma_float16(c, a, b) MMA("f16", c, a, b)
-#define mma_bfloat16(c, a, b) MMA("bf16", c, a, b)
 #endif
 
 // A NaN wins, as in NumPy.

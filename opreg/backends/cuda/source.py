@@ -24,6 +24,7 @@ from opreg.ir.loops import (
     Block,
     Buffer,
     If,
+    Intrinsic,
     Loop,
     Statement,
     Store,
@@ -33,6 +34,7 @@ from opreg.ir.loops import (
 )
 from opreg.runtime.cuda.launch import MOST_GRID, VECTOR_BYTES, Launch, Variant
 
+_UNROLLING = {"unrolled": "", "serial": " 4", "rolled": " 1"}
 _ATOMICS = {
     **{("add", dtype): "atomicAdd" for dtype in ("float64", "int32", "uint32", "uint64")},
     **{("max", dtype): "atomicMax" for dtype in ("int32", "uint32", "int64", "uint64")},
@@ -45,8 +47,13 @@ def write_source(
     grids: Sequence[Grid], tensors: Sequence[Buffer], extents: Sequence[str], *, distinct: bool
 ) -> tuple[str, tuple[Launch, ...]]:
     """Return the source and its launches. With `distinct`, no output lies over an input."""
-    prelude = importlib.resources.files("opreg.backends.cuda").joinpath("prelude.cuh").read_text()
-    parts, launches = [prelude], []
+    calls = [s for grid in grids for s in loops.statements(grid.body) if isinstance(s, Intrinsic)]
+    folder = importlib.resources.files("opreg.backends.cuda")
+    parts = [
+        (folder / name).read_text() for name in ("prelude.cuh", "intrinsics.cuh")[: 1 + bool(calls)]
+    ]
+    parts += dict.fromkeys(call.definition for call in calls if call.definition)
+    launches = []
     for number, grid in enumerate(grids):
         function = _Function(grid, tensors, extents)
         text, launch = function.write(f"launch{number}", distinct)
@@ -115,10 +122,12 @@ class _Function:
             *self.lines,
             "}",
         ]
+        grid = self.grid
+        limits = ", ".join(map(str, filter(None, (math.prod(grid.block), grid.resident))))
         for variant in variants:
             types = "int, unsigned" if variant.indices else "long long, unsigned long long"
             lines += [
-                f'extern "C" __global__ void __launch_bounds__({math.prod(self.grid.block)})',
+                f'extern "C" __global__ void __launch_bounds__({limits})',
                 f"{variant.entry}({signature}) {{",
                 f"  {name}<{str(variant.alignment > 1).lower()}, {types}>({arguments});",
                 "}",
@@ -129,8 +138,8 @@ class _Function:
             and dtypes.is_float(s.buffer.dtype)
             for s in loops.statements(self.body)
         )
-        grid = self.grid
-        launch = Launch(tuple(variants), grid.tiles, grid.block, grid.shared_bytes, not reorders)
+        shape = (grid.tiles, grid.block, grid.shared_bytes)
+        launch = Launch(tuple(variants), *shape, not reorders, grid.dynamic_shared)
         return "\n".join([*lines, ""]), launch
 
     def exchanged(self) -> set[Buffer]:
@@ -150,11 +159,14 @@ class _Function:
         return self.names[buffer]
 
     def declare(self) -> None:
+        offsets = self.grid.shared_offsets if self.grid.dynamic_shared else {}
         for buffer in loops.touched(self.body):
             if not is_global(buffer):
-                macro = "SHARED" if isinstance(buffer, Shared) else "LOCAL"
-                length = max(int(buffer.size), 1)
-                self.line(f"{macro}({C_TYPES[buffer.dtype]}, {self.name(buffer)}, {length});")
+                array = f"{C_TYPES[buffer.dtype]}, {self.name(buffer)}, {max(int(buffer.size), 1)}"
+                if isinstance(buffer, Shared) and offsets:
+                    self.line(f"SHARED_AT({array}, {offsets[buffer]});")
+                else:
+                    self.line(f"{'SHARED' if isinstance(buffer, Shared) else 'LOCAL'}({array});")
         for axis, letter in zip(self.grid.threads, "xyz", strict=False):
             self.values[axis] = f"t{letter}"
             self.line(f"const int t{letter} = threadIdx.{letter};")
@@ -242,16 +254,18 @@ class _Function:
                     self.block(statement.body)
             elif isinstance(statement, Barrier):
                 self.line("__syncthreads();")
+            elif isinstance(statement, Intrinsic):
+                self.call(statement)
             self.forget()
+
+    def call(self, call: Intrinsic) -> None:
+        values = [self.value(node) for node in call.operands.args]
+        places = [f"{self.name(b)}, {at}" for b, at in zip(call.buffers, values, strict=False)]
+        self.line(f"{call.name}({', '.join([*places, *values[len(places) :]])});")
+        self.packed = self.packed or any(map(is_global, call.buffers))
 
     def store(self, store: Store) -> None:
         buffer, index = store.buffer, self.value(store.index)
-        if store.combine == "mma":
-            a, b = (f"&{self.element(n.data, self.value(n.args[1]), '')}" for n in store.value.args)
-            self.line(
-                f"mma_{store.value.args[0].dtype}(&{self.element(buffer, index, '')}, {a}, {b});"
-            )
-            return
         value, target = self.value(store.value), self.element(buffer, index, "WRITE")
         if store.combine is None:
             self.line(f"{target} = {value};")
@@ -295,8 +309,8 @@ class _Function:
         elif loop.start is not ir.ZERO:  # it may lie past the end, where the axis's type does not
             start = f"lesser<long long>({start}, {stop})"
         inner = [s for s in loops.statements(loop.body) if isinstance(s, Loop | Barrier)]
-        if loop.kind == "unrolled" or (loop.kind == "serial" and not inner):
-            self.line("#pragma unroll" + " 4" * (loop.kind == "serial"))
+        if loop.kind in _UNROLLING and not (loop.kind == "serial" and inner):
+            self.line(f"#pragma unroll{_UNROLLING[loop.kind]}")
         name = self.variable(axis, None, "i")
         with self.scope(f"for ({kind} {name} = {start}; {name} < {stop}; {name} += {step})"):
             self.block(loop.body)

@@ -168,6 +168,7 @@ def build(source: str, arch: str) -> Binary:
     cache, key = DiskCache.default(), f"{_recipe()} {compiler.name} {arch} {source}"
     entry = cache.get(key)
     if entry is None:
+        arch += "a" * (arch == "sm_90")  # which adds `wgmma`, and runs on the same GPUs
         cubin, *texts = compiler.compile(source, arch)
         if (roomier := _with_more_registers(source, _resources(texts[1]))) != source:
             cubin, *texts = compiler.compile(roomier, arch)
@@ -181,7 +182,7 @@ def build(source: str, arch: str) -> Binary:
 def _with_more_registers(source: str, used: Mapping[str, Resources]) -> str:
     """The assembler spills to fit more blocks on a processor, unless told that one is enough."""
     for entry in (name for name, resources in used.items() if resources.spilled_bytes):
-        source = re.sub(rf"(__launch_bounds__\(\d+)(\)\s+{entry}\()", r"\1, 1\2", source)
+        source = re.sub(rf"(__launch_bounds__\(\d+)(?:, \d+)?(\)\s+{entry}\()", r"\1, 1\2", source)
     return source
 
 

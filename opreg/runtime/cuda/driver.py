@@ -35,6 +35,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuCtxPopCurrent_v2": (POINTER(c_void_p),),
     "cuModuleLoadData": (POINTER(c_void_p), c_char_p),
     "cuModuleGetFunction": (POINTER(c_void_p), c_void_p, c_char_p),
+    "cuFuncSetAttribute": (c_void_p, c_int, c_int),
     "cuLaunchKernel": (c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p),
     "cuMemAlloc_v2": (POINTER(c_uint64), c_size_t),
     "cuMemFree_v2": (c_uint64,),
@@ -60,6 +61,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 }
 _CAPABILITY = (75, 76)  # the attributes that are a device's major and minor compute capability
 _NON_BLOCKING, _RELAXED_CAPTURE = 1, 2
+_MOST_DYNAMIC_SHARED = 8  # an attribute of a function
 _OUT_OF_MEMORY = 2
 _EMULATE = "to check kernels without a GPU, use Target('cuda', emulate=True)"
 _OLD_DRIVER = (
@@ -178,12 +180,17 @@ class Device:
             finally:
                 self.api.cuThreadExchangeStreamCaptureMode(byref(mode))
 
-    def function(self, cubin: bytes, entry: str) -> int:
-        """Return the handle of an entry point, loading `cubin` if this is its first use."""
+    def function(self, cubin: bytes, entry: str, shared_bytes: int) -> int:
+        """Return an entry point that may be given `shared_bytes`. A first use loads `cubin`."""
         with self.lock, self.aside():
             if cubin not in self._modules:
                 self._modules[cubin] = ask(c_void_p, self.api.cuModuleLoadData, cubin)
-            return ask(c_void_p, self.api.cuModuleGetFunction, self._modules[cubin], entry.encode())
+            found = ask(
+                c_void_p, self.api.cuModuleGetFunction, self._modules[cubin], entry.encode()
+            )
+            if shared_bytes:
+                self.api.cuFuncSetAttribute(found, _MOST_DYNAMIC_SHARED, shared_bytes)
+            return found
 
     def allocate(self, nbytes: int) -> int:
         """Return the address of new memory, to be given to `free`."""

@@ -12,6 +12,8 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <deque>
+#include <functional>
 #include <vector>
 
 struct Index3 { unsigned x, y, z; };
@@ -19,28 +21,41 @@ extern "C" { Index3 threadIdx, blockIdx, blockDim, gridDim; }
 
 namespace {
 
-constexpr int kWarp = 32, kSector = 32, kMostThreads = 1024, kSharedBytes = 48 << 10;
+constexpr int kWarp = 32, kSector = 32, kMostThreads = 1024, kBanks = 32;
+constexpr int kStaticBytes = 48 << 10, kSharedBytes = 227 << 10;
 constexpr size_t kStack = 1 << 20;
 constexpr int kNobody = -1, kSeveral = -2;
 
 enum State { kReady, kAtBarrier, kAtShuffle, kDone };
-struct Thread { jmp_buf resume; State state; int line; std::vector<unsigned> visits; };
+// An asynchronous instruction. It takes effect as late as it may: when its group is awaited.
+struct Pending { int group, line; std::function<void()> finish; };
+struct Queue { int committed; std::deque<Pending> pending; };
+struct Thread {
+  jmp_buf resume;
+  State state;
+  int line;
+  std::vector<unsigned> visits;
+  Queue copies, products;
+  int published;  // how many times it has fenced its writes for `wgmma`
+  bool has_begun;
+};
 struct Span { uintptr_t start; long long bytes; };
 struct SharedArray { int number; Span span; };
-// Who has touched a byte of shared memory since the last barrier.
-struct Shadow { bool written; int epoch; short writer, reader; };
+// Who has touched a byte of shared memory since the last barrier, and who wrote it last of all.
+struct Shadow { bool written, arriving; short writer, reader, author; int epoch, published; };
 struct Touch { uint64_t request; uintptr_t start; int bytes; };
 
 Thread threads[kMostThreads];
 jmp_buf scheduler;
 char* stacks;
-int current, epoch, tensor_count, read_only;
+int current, epoch, tensor_count, read_only, dynamic_bytes;
 void (*kernel)(const long long*);
 const long long *arguments, *tensor_bytes;
-alignas(16) char shared[kSharedBytes], given[kWarp][32], taken[kWarp][32];
+alignas(1024) char shared[kSharedBytes];
+alignas(16) char given[kWarp][32], taken[kWarp][32];
 Shadow shadows[kSharedBytes];
 std::vector<SharedArray> arrays;
-std::vector<Touch> touches;
+std::vector<Touch> touches, bank_touches;
 // For each tensor, the latest block to read and to write each of its sectors.
 std::vector<unsigned*> stamps;
 unsigned block_number;
@@ -67,6 +82,8 @@ void fiber() {
   for (;;) {
     yield(kDone, 0);
     kernel(arguments);
+    if (auto& left = threads[current].products.pending; !left.empty())
+      fault(left[0].line, "ends without waiting for a product");
   }
 }
 
@@ -109,11 +126,13 @@ void run_warp(int first, int end, bool backwards) {
   } while (!*message && agree(first, end, kAtShuffle, "shuffle"));
 }
 
+bool in_order(const Touch& a, const Touch& b) {
+  return a.request != b.request ? a.request < b.request : a.start < b.start;
+}
+
 // A request is one warp's nth visit to one access. It moves each 32-byte sector that it touches.
 void count_transactions() {
-  std::sort(touches.begin(), touches.end(), [](const Touch& a, const Touch& b) {
-    return a.request != b.request ? a.request < b.request : a.start < b.start;
-  });
+  std::sort(touches.begin(), touches.end(), in_order);
   for (size_t k = 0; k < touches.size();) {
     uintptr_t end = 0, sector = 0, bytes = 0;
     for (uint64_t request = touches[k].request; k < touches.size() && touches[k].request == request; k++) {
@@ -130,11 +149,32 @@ void count_transactions() {
   }
 }
 
+// Shared memory serves 128 bytes' worth of a warp's lanes at a time, and each bank one word.
+void count_conflicts() {
+  std::sort(bank_touches.begin(), bank_touches.end(), in_order);
+  for (size_t k = 0; k < bank_touches.size();) {
+    int words[kBanks] = {};
+    uintptr_t end = 0;
+    for (uint64_t phase = bank_touches[k].request; k < bank_touches.size() && bank_touches[k].request == phase; k++) {
+      const Touch& touch = bank_touches[k];
+      for (end = std::max(end, touch.start / 4); end * 4 < touch.start + touch.bytes; end++)
+        words[end % kBanks]++;
+    }
+    counts[5] += 1;
+    counts[6] += *std::max_element(words, words + kBanks) - 1;
+  }
+}
+
 void run_block(int size, bool backwards) {
   arrays.clear();
   touches.clear();
+  bank_touches.clear();
   block_number++;
-  for (int t = 0; t < size; t++) threads[t].visits.clear();
+  for (Thread* t = threads; t < threads + size; t++) {
+    t->visits.clear();
+    t->copies = t->products = {};
+    t->has_begun = false;
+  }
   int warps = (size + kWarp - 1) / kWarp;
   do {
     epoch++;
@@ -143,35 +183,44 @@ void run_block(int size, bool backwards) {
       run_warp(first, std::min(first + kWarp, size), backwards);
     }
   } while (!*message && agree(0, size, kAtBarrier, "barrier"));
-  if (counts) count_transactions();
+  if (counts) count_transactions(), count_conflicts();
 }
 
 void watch_shared(uintptr_t start, int bytes, bool writes, int line) {
   Shadow* first = shadows + (start - (uintptr_t)shared);
   for (Shadow* s = first; s < first + bytes; s++) {
-    if (s->epoch != epoch) *s = {s->written, epoch, kNobody, kNobody};
+    if (s->arriving)
+      fault(line, "%s shared memory before waiting for a copy to it", writes ? "writes" : "reads");
+    if (s->epoch != epoch) s->epoch = epoch, s->writer = s->reader = kNobody;
     short other = writes ? s->reader : s->writer, &own = writes ? s->writer : s->reader;
     if (other != kNobody && other != current)
       fault(line, "%s shared memory that another thread %s, with no barrier between",
             writes ? "writes" : "reads", writes ? "read" : "wrote");
     if (!writes && !s->written) fault(line, "reads shared memory that nothing has written");
     own = own == kNobody || own == current ? current : kSeveral;
-    s->written |= writes;
+    if (writes) s->written = true, s->author = current, s->published = threads[current].published;
   }
+}
+
+// Names the warp's request that this thread's next visit to `site` is part of.
+uint64_t request_at(int site) {
+  std::vector<unsigned>& visits = threads[current].visits;
+  if ((int)visits.size() <= site) visits.resize(site + 1);
+  return (uint64_t)(current / kWarp) << 56 | (uint64_t)site << 32 | visits[site]++;
 }
 
 }  // namespace
 
 extern "C" {
 
-void* emulate_access(const void* base, long long index, int size, int count, int writes, int line,
-                     int site) {
+void* emulate_access(const void* base, long long index, int size, int count, int writes, int line) {
   const char* verb = writes ? "writes" : "reads";
   long long length = -1;
   bool on_chip = false;
   int tensor = -1;
   for (const SharedArray& array : arrays)
-    if (array.span.start == (uintptr_t)base) length = array.span.bytes / size, on_chip = true;
+    if (array.span.start == (uintptr_t)base)
+      length = std::max(length, array.span.bytes / size), on_chip = true;
   for (int k = writes ? read_only : 0; k < tensor_count; k++)
     if (arguments[k] == (long long)base && tensor_bytes[k] / size > length)
       length = tensor_bytes[k] / size, tensor = k;
@@ -182,11 +231,10 @@ void* emulate_access(const void* base, long long index, int size, int count, int
   if (start % (size * count)) fault(line, "%s %d bytes at a misaligned address", verb, size * count);
   if (on_chip) {
     watch_shared(start, size * count, writes, line);
+    uint64_t phase = current % kWarp * std::max(size * count, 4) / (4 * kBanks);
+    if (counts) bank_touches.push_back({request_at(2 * line + writes) | phase << 62, start, size * count});
   } else if (counts) {
-    std::vector<unsigned>& visits = threads[current].visits;
-    if ((int)visits.size() <= site) visits.resize(site + 1);
-    uint64_t request = (uint64_t)(current / kWarp) << 56 | (uint64_t)site << 32 | visits[site]++;
-    touches.push_back({request, start, size * count});
+    touches.push_back({request_at(2 * line + writes), start, size * count});
     unsigned& stamp = stamps[tensor][2 * (start / kSector - (uintptr_t)base / kSector) + writes];
     counts[4] += stamp != block_number;
     stamp = block_number;
@@ -200,14 +248,16 @@ long long emulate_local(long long index, long long length, int line) {
   return index;
 }
 
-void* emulate_shared(int number, int bytes) {
+// An array that is declared has an `offset` of -1, and follows the one before.
+void* emulate_shared(int number, int bytes, int offset) {
   for (const SharedArray& array : arrays)
     if (array.number == number) return (void*)array.span.start;
   size_t used = arrays.empty() ? 0 : arrays.back().span.start + arrays.back().span.bytes - (uintptr_t)shared;
-  used = (used + 15) / 16 * 16;
-  if (used + bytes > kSharedBytes) fault(0, "needs more than %d bytes of shared memory", kSharedBytes);
+  used = offset < 0 ? (used + 15) / 16 * 16 : offset;
+  int most = offset < 0 ? kStaticBytes : std::min(dynamic_bytes, kSharedBytes);
+  if (used + bytes > most) fault(0, "needs more than %d bytes of shared memory", most);
   memset(shared + used, 0xFF, bytes);
-  std::fill_n(shadows + used, bytes, Shadow{false, 0, kNobody, kNobody});
+  std::fill_n(shadows + used, bytes, Shadow{false, false, kNobody, kNobody});
   arrays.push_back({number, {(uintptr_t)shared + used, bytes}});
   return shared + used;
 }
@@ -239,34 +289,13 @@ unsigned short narrow(float value) {
   return sign | (((exponent + 14) << 10) + (int)std::nearbyint(std::ldexp(size, 10 - exponent)));
 }
 
-// A model of mma.m16n8k16, from the PTX manual's account of which lane holds what.
-void emulate_mma(float* c, const unsigned short* a, const unsigned short* b, int brain, int line) {
-  unsigned short mine[12];
-  memcpy(mine, a, 16);
-  memcpy(mine + 8, b, 8);
-  const char* all = emulate_exchange(mine, sizeof mine, line);
-  auto held = [&](int lane, int slot) {
-    unsigned short half = ((const unsigned short*)(all + 32 * lane))[slot];
-    uint32_t bits = (uint32_t)half << 16;
-    float wide;
-    memcpy(&wide, &bits, 4);
-    return brain ? wide : widen(half);
-  };
-  for (int slot = 0; slot < 4; slot++) {
-    int row = current % kWarp / 4 + slot / 2 * 8, column = current % 4 * 2 + slot % 2;
-    for (int k = 0; k < 16; k++)
-      c[slot] += held(row % 8 * 4 + k % 8 / 2, k / 8 * 4 + row / 8 * 2 + k % 2) *
-                 held(column * 4 + k % 8 / 2, 8 + k / 8 * 2 + k % 2);
-  }
-}
-
-// Returns "" or "line|fault". `shape` is the grid and then the block. `totals`, if given, gains
-// the counts that `Traffic` in emulator.py describes.
+// Returns "" or "line|fault". `shape` is the grid, the block and its dynamic shared memory.
+// `totals`, if given, gains the counts that `Traffic` in emulator.py describes.
 const char* emulate_launch(void (*entry)(const long long*), const long long* values,
                            const long long* bytes, int tensors, int inputs, const long long* shape,
                            int backwards, long long* totals) {
   kernel = entry, arguments = values, tensor_bytes = bytes, counts = totals;
-  tensor_count = tensors, read_only = inputs, *message = 0, epoch = 0;
+  tensor_count = tensors, read_only = inputs, dynamic_bytes = shape[6], *message = 0, epoch = 0;
   gridDim = {(unsigned)shape[0], (unsigned)shape[1], (unsigned)shape[2]};
   blockDim = {(unsigned)shape[3], (unsigned)shape[4], (unsigned)shape[5]};
   int size = blockDim.x * blockDim.y * blockDim.z;

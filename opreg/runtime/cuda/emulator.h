@@ -1,5 +1,5 @@
-// What generated CUDA sees when it is compiled for the CPU. It mirrors the device's half of
-// compiler/cuda/prelude.cuh, and includes nothing, so that a kernel compiles quickly.
+// What generated CUDA sees when it is compiled for the CPU. It mirrors the device's half of the
+// headers in backends/cuda, and includes nothing, so that a kernel compiles quickly.
 #define OPREG_EMULATED
 #define __global__ inline  // so that only the entry points in use are compiled
 #define __device__
@@ -12,14 +12,26 @@ extern "C" {
 extern Index3 threadIdx, blockIdx, blockDim, gridDim;
 
 // Each returns the address of `count` elements from `index` on, or ends the launch with a fault.
-void* emulate_access(const void* base, long long index, int size, int count, int writes, int line,
-                     int site);
+void* emulate_access(const void* base, long long index, int size, int count, int writes, int line);
 long long emulate_local(long long index, long long length, int line);
-void* emulate_shared(int number, int bytes);
+void* emulate_shared(int number, int bytes, int offset);
 void emulate_barrier(int line);
 // Waits for the whole warp, and returns what each lane gave, 32 bytes apart.
 const char* emulate_exchange(const void* mine, int bytes, int line);
-void emulate_mma(float* c, const unsigned short* a, const unsigned short* b, int brain, int line);
+
+enum Element { f16, bf16, s8, u8 };
+unsigned shared_address(const void* p);
+void emulate_copy(void* to, const void* from, int bytes, int line);
+void emulate_commit(bool products);
+void emulate_await(bool products, int pending);
+void emulate_ldmatrix(unsigned* to, const void* row, bool transposed, int line);
+void emulate_mma(void* c, const void* a, const void* b, int a_type, int b_type, int line);
+// A's fragments are at `held`, or if that is null, its matrix is described by `a`.
+void emulate_wgmma(void* c, int columns, const unsigned* held, unsigned long long a, int a_type,
+                   bool a_transposed, unsigned long long b, int b_type, bool b_transposed, int line);
+void publish_shared();
+void begin_products();
+
 float widen(unsigned short half);
 unsigned short narrow(float value);
 
@@ -35,18 +47,47 @@ double fma(double, double, double);
 }
 
 #define ADDRESS(p, i, count, writes) \
-  ((decltype(+p))emulate_access(p, i, sizeof *p, count, writes, __LINE__, __COUNTER__))
+  ((decltype(+p))emulate_access(p, i, sizeof *p, count, writes, __LINE__))
 #define READ(p, i) (*ADDRESS(p, i, 1, 0))
 #define WRITE(p, i) (*ADDRESS(p, i, 1, 1))
 #define READ_PACK(Type, p, i) (*(const Type*)ADDRESS(p, i, sizeof(Type) / sizeof *p, 0))
 #define WRITE_PACK(Type, p, i) (*(Type*)ADDRESS(p, i, sizeof(Type) / sizeof *p, 1))
 #define OWN(p, i) p[emulate_local(i, sizeof p / sizeof *p, __LINE__)]
-#define SHARED(Type, name, length) \
-  Type* name = (Type*)emulate_shared(__COUNTER__, sizeof(Type) * (length))
+#define SHARED_AT(Type, name, length, offset) \
+  Type* name = (Type*)emulate_shared(__COUNTER__, sizeof(Type) * (length), offset)
+#define SHARED(Type, name, length) SHARED_AT(Type, name, length, -1)
 #define LOCAL(Type, name, length) Type name[length]; __builtin_memset(name, 0xFF, sizeof name)
 #define __syncthreads() emulate_barrier(__LINE__)
-#define mma_float16(c, a, b) emulate_mma(c, a, b, 0, __LINE__)
-#define mma_bfloat16(c, a, b) emulate_mma(c, a, b, 1, __LINE__)
+
+#define START_COPY(count, to, i, from, j, wanted) emulate_copy(ADDRESS(to, i, count, 1), \
+  wanted ? ADDRESS(from, j, count, 0) : nullptr, count * sizeof *to, __LINE__)
+inline void commit_copies() { emulate_commit(false); }
+inline void commit_products() { emulate_commit(true); }
+template <int pending> void await_copies() { emulate_await(false, pending); }
+template <int pending> void await_products() { emulate_await(true, pending); }
+template <bool transposed, class T>
+void load_matrices(unsigned* to, int at, const T* from, long long row, int line = __builtin_LINE()) {
+  emulate_ldmatrix(to + at, emulate_access(from, row, sizeof(T), 16 / sizeof(T), 0, line), transposed, line);
+}
+#define MMA(a_type, b_type, c, i, a, j, b, k) \
+  emulate_mma(&OWN(c, i + 3) - 3, &OWN(a, j + 3) - 3, &OWN(b, k + 1) - 1, a_type, b_type, __LINE__)
+#define mma_f16_f16(...) MMA(f16, f16, __VA_ARGS__)
+#define mma_bf16_bf16(...) MMA(bf16, bf16, __VA_ARGS__)
+#define mma_s8_s8(...) MMA(s8, s8, __VA_ARGS__)
+#define mma_s8_u8(...) MMA(s8, u8, __VA_ARGS__)
+#define mma_u8_s8(...) MMA(u8, s8, __VA_ARGS__)
+#define mma_u8_u8(...) MMA(u8, u8, __VA_ARGS__)
+// Files of export format 1 call these two.
+#define mma_float16(c, a, b) emulate_mma(c, a, b, f16, f16, __LINE__)
+#define mma_bfloat16(c, a, b) emulate_mma(c, a, b, bf16, bf16, __LINE__)
+#define pin(p, at)
+inline unsigned emulate_brain(float x) {
+  unsigned bits;
+  __builtin_memcpy(&bits, &x, 4);
+  return x != x ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+#define pair_f16(to, at, low, high) OWN(to, at) = narrow(low) | (unsigned)narrow(high) << 16
+#define pair_bf16(to, at, low, high) OWN(to, at) = emulate_brain(low) | emulate_brain(high) << 16
 
 inline int emulate_lane() {
   return (threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z)) % 32;

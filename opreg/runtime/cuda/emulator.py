@@ -38,7 +38,7 @@ _FLAGS = ("-std=c++17", "-shared", "-fPIC", "-w", "-pipe", "-ffp-contract=off")
 
 @attrs.frozen
 class Traffic:
-    """The global memory accesses of a run. A request is one warp's load or store.
+    """The memory accesses of a run. A request is one warp's load or store in global memory.
 
     Attributes:
         transactions: The 32-byte sectors that the requests touch, with no credit for caches.
@@ -46,6 +46,8 @@ class Traffic:
         bytes: What the requests ask for.
         sectors: The transactions that get past the first cache, if it keeps all that a block
             touches and nothing for the next block.
+        wavefronts: The passes through shared memory that would serve if no banks clashed.
+        conflicts: The further passes, for lanes that want different words of one bank.
     """
 
     requests: int
@@ -53,6 +55,8 @@ class Traffic:
     fewest: int
     bytes: int
     sectors: int
+    wavefronts: int
+    conflicts: int
 
 
 last_traffic: weakref.WeakKeyDictionary[CudaStep, Traffic] = weakref.WeakKeyDictionary()
@@ -78,7 +82,8 @@ def _build(folder: str, name: str, source: str, *flags: str) -> Path:
 @functools.cache
 def _runtime() -> tuple[ctypes.CDLL, bytes]:
     with tempfile.TemporaryDirectory(prefix="opreg-") as folder:
-        path = _build(folder, _RUNTIME, _resource("emulator.cpp"), "-O1", f"-Wl,-soname,{_RUNTIME}")
+        source = _resource("emulator.cpp") + _resource("emulator_intrinsics.cpp")
+        path = _build(folder, _RUNTIME, source, "-O1", f"-Wl,-soname,{_RUNTIME}")
         library = ctypes.CDLL(str(path))
         pointer, number = ctypes.c_void_p, ctypes.c_int
         library.emulate_launch.restype = ctypes.c_char_p
@@ -112,7 +117,7 @@ def run_step(step: CudaStep, tensors: Sequence[Array], sizes: Mapping[str, int])
     totals = np.zeros(len(attrs.fields(Traffic)), np.int64)
 
     def run(launch: Launch, entry: str, *, backwards: bool) -> None:
-        shape = np.array([*launch.grid(sizes), *launch.block], np.int64)
+        shape = np.array([*launch.grid(sizes), *launch.block, launch.dynamic_bytes], np.int64)
         fault = _runtime()[0].emulate_launch(
             _kernels(step.module.source, entries)[f"run_{entry}"],
             *(values.ctypes.data, lengths.ctypes.data, len(tensors), step.reads),

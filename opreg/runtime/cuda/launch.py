@@ -1,8 +1,8 @@
 """A compiled CUDA kernel as plain data, for the driver or the emulator to launch.
 
 Every entry point of a step has the same parameters: a device pointer for each of `tensors`, then a
-64-bit integer for each of `extents`. Launches run in order on one stream. Shared memory is
-declared in the code, so a launch asks for none. Temporaries need no initial contents.
+64-bit integer for each of `extents`. Launches run in order on one stream. Temporaries need no
+initial contents.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from opreg.runtime.slot import Slot
 MOST_THREADS = 1024
 MOST_BLOCK = (1024, 1024, 64)
 MOST_GRID = (2**31 - 1, 65535, 65535)
-MOST_SHARED_BYTES = 48 << 10
+STATIC_SHARED_BYTES = 48 << 10  # a kernel must ask for any more
 WARP = 32
 VECTOR_BYTES = 16
 
@@ -44,8 +44,9 @@ class Launch:
     Attributes:
         variants: The fastest first. The last takes nothing for granted.
         tiles: The blocks that there is work for; `grid` holds them to the device's limits.
-        shared_bytes: What a block declares.
+        shared_bytes: What a block uses.
         reproducible: False if atomic additions of floats let the order of threads show.
+        dynamic_shared: Whether the launch provides the shared memory. If not, the code declares it.
     """
 
     variants: tuple[Variant, ...]
@@ -53,6 +54,12 @@ class Launch:
     block: tuple[int, int, int]
     shared_bytes: int = 0
     reproducible: bool = True
+    dynamic_shared: bool = False
+
+    @property
+    def dynamic_bytes(self) -> int:
+        """The shared memory that the launch must provide."""
+        return self.shared_bytes * self.dynamic_shared
 
     def grid(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
         """Return the blocks along x, y and z. With a 0 among them there is nothing to launch."""

@@ -24,7 +24,7 @@ from opreg.runtime.slot import Slot
 
 _ALLOCATION = 256  # what CUDA's allocators align to
 _WORD = 8  # the bytes of every parameter
-# A launch: its step's number, its function, and the extents of its grid and block.
+# A launch: its step's number and function, the extents of its grid and block, and its shared bytes.
 _Launch = tuple[int, int, tuple[int, ...]]
 
 
@@ -63,7 +63,9 @@ class _Resident:
             raise TargetError(why)
         # Loading may wait for the device, so all that any later call could need is loaded now.
         self.functions = {
-            (step.module, variant.entry): device.function(step.module.cubin, variant.entry)
+            (step.module, variant.entry): device.function(
+                step.module.cubin, variant.entry, launch.dynamic_bytes
+            )
             for step in cuda_steps(program)
             for launch in step.launches
             for variant in launch.variants
@@ -140,7 +142,7 @@ class _Queue:
         for launch in step.launches:
             if all(grid := launch.grid(self.sizes)):
                 function = self.resident.functions[step.module, launch.entry(self.sizes, addresses)]
-                launches.append((number, function, (*grid, *launch.block)))
+                launches.append((number, function, (*grid, *launch.block, launch.dynamic_bytes)))
         return launches
 
     def _straight(self, addresses: Sequence[int], words: Any) -> list[_Launch]:
@@ -195,7 +197,7 @@ class _Queue:
         )
         for step, function, extents in due:
             if only is None or step == only:
-                launch(function, *extents, 0, stream, parameters.steps[step], None)
+                launch(function, *extents, stream, parameters.steps[step], None)
         self.spare.append(parameters)
 
 

@@ -6,21 +6,26 @@ ones. A convolution is then a matrix product whose operands are gathered as they
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection
 
-from opreg import dtypes, ir
+import attrs
+
+from opreg import dim, ir
 from opreg.ir import Node
-from opreg.ir.stages import Compute, Defined
+from opreg.ir.stages import Compute
 from opreg.schedules.context import Scheduler
-from opreg.schedules.cuda import lanes, rewrites, teams
-from opreg.schedules.cuda.mappings import Contraction, Side
+from opreg.schedules.cuda import lanes, maps, operands, product_tiles, rewrites, teams
+from opreg.schedules.cuda.mappings import Contraction, Operand, Side
+from opreg.schedules.cuda.operands import BYTES, Matrix
 from opreg.transforms import access
 
 Axes = tuple[Node, ...]
 
-_ENOUGH_TILES = 128
-_DEPTH_CHUNK = 1024
-_PADDING = 8
+_RUN = 8
+_LEAST_REUSE = 6
+_MOST_GROWTH = 2  # in elements, as when 4-bit values are unpacked; a window's would be more
+_LEAST_SLICES = 6  # of the depth, to repay a block's start and its partial results
+_MOST_SPLITS = 256
 
 
 def _sides(stage: Compute, row: Node, column: Node) -> tuple[Axes, Axes]:
@@ -47,18 +52,12 @@ def _operands(value: Node, rows: Axes, columns: Axes) -> tuple[Axes, Axes]:
     return left, tuple(node for node in found if node not in left)
 
 
-def is_product(stage: Compute, operands: Sequence[Node]) -> bool:
-    """Say whether `stage` is a sum of products of its two operands, which zeros can pad."""
-    plain = stage.body.data == "add" and stage.value.op == "mul"
-    return plain and len(operands) == 2 and set(stage.value.args) == set(operands)
-
-
-def _half(operand: Node) -> str | None:
-    """Return the half type that holds `operand` exactly, if there is one."""
-    while operand.op == "select" and operand.args[2] is ir.const(0, operand.dtype):
-        operand = operand.args[1]
-    source = operand.args[0].dtype if operand.op == "cast" else None
-    return source if source in dtypes.HALVES and operand.dtype == "float32" else None
+def _unmasked(stage: Compute, sides: Collection[Node]) -> Node:
+    """Return a sum's term, with a mask that only the depth and the batch decide on its factors."""
+    mask, term = access.masked_term(stage)
+    if stage.body.data != "add" or term.op != "mul" or not mask.axes.isdisjoint(sides):
+        return stage.value
+    return ir.apply("mul", *[ir.select(mask, x, ir.const(0, x.dtype)) for x in term.args])
 
 
 def contraction(s: Scheduler) -> None:
@@ -73,42 +72,87 @@ def contraction(s: Scheduler) -> None:
         (_sides(stage, *pair) for pair in pairs),
         key=lambda sides: (min(map(lanes.count, sides)), order.index(sides[1][-1])),
     )
-    tiles = lanes.count(stage.axes) / 64**2
-    depth = lanes.size(stage.inner_axes)
-    if tiles < _ENOUGH_TILES / 2 and isinstance(depth, int) and depth >= 4 * _DEPTH_CHUNK:
-        parts = rewrites.split(stage, _DEPTH_CHUNK, chunks_last=False)
+    plan = _plan(s, stage, rows, columns)
+    plan = attrs.evolve(
+        plan,
+        rows=_packed(s, plan, plan.rows, plan.columns),
+        columns=_packed(s, plan, plan.columns, plan.rows),
+    )
+    if share := _share_of_depth(s, plan):
+        parts = rewrites.split(stage, share, chunks_last=False)
         s.kernel = rewrites.expand(s.kernel, lambda m: parts if m is stage else [m])
-        _tile(s, s.kernel.stages[0], (), rows, columns)
-        teams.in_turn(s, s.kernel.stages[1:])
+        partial, *rest = s.kernel.stages
+        assert isinstance(partial, Compute)
+        s.launches.append(attrs.evolve(plan, partial=partial))
+        teams.in_turn(s, rest)
     else:
-        _tile(s, stage, epilogue, rows, columns)
+        s.launches.append(attrs.evolve(plan, epilogue=tuple(epilogue)))
 
 
-def _tile(
-    s: Scheduler, stage: Defined, epilogue: Sequence[Defined], rows: Axes, columns: Axes
-) -> None:
-    assert isinstance(stage, Compute)
-    left, right = _operands(stage.value, rows, columns)
-    halves = {_half(operand) for operand in (*left, *right)}
-    half = (
-        halves.pop() if len(halves) == len(left) == 1 and is_product(stage, left + right) else None
-    )
-    if half and not s.knob("tensor_cores", [True, False]):
-        half = None
-    large = lanes.count(stage.axes) >= _ENOUGH_TILES * 128**2 and dtypes.itemsize(stage.dtype) <= 4
-    options = [32, 64, 128] if half else [16, 32, 64, 128]
+def _plan(s: Scheduler, stage: Compute, rows: Axes, columns: Axes) -> Contraction:
+    term = _unmasked(stage, rows + columns)
+    left, right = _operands(term, rows, columns)
+    plain = stage.body.data == "add" and term.op == "mul" and len(left) == len(right) == 1
+    is_product = plain and set(term.args) == {*left, *right}
+    types = operands.tensor_core_types(*left, *right) if is_product else None
+    if types and not s.knob("tensor_cores", [True, False]):
+        types = None
+    inner = _order_of_depth(stage.inner_axes, (*left, *right))
 
-    def side(name: str, axes: Axes, operands: Axes) -> Side:
-        wanted = min(teams.power_of_two(lanes.count(axes)), 128 if large else 64)
-        return Side(axes, operands, s.knob(name, options, max(wanted, options[0])))
+    def staged(nodes: Axes, axes: Axes, dtype: str | None) -> tuple[Operand, ...]:
+        matrices = {node: Matrix.of(node, axes, inner, dtype) for node in nodes}
+        return tuple(
+            Operand(node, matrix, matrix.tiles_along_depth(tensor_cores=bool(types)))
+            for node, matrix in matrices.items()
+        )
 
-    sides = side("rows", rows, left), side("columns", columns, right)
-    depth = s.knob("depth", [16, 32, 64] if half else [8, 16, 32], 32 if half else 16)
-    staged = sum(
-        (part.tile + _PADDING) * (depth + _PADDING) * dtypes.itemsize(half or operand.dtype)
-        for part in sides
-        for operand in part.operands
-    )
-    if staged > s.machine.shared_bytes:
-        s.decline("its operands' tiles would not fit in shared memory")
-    s.launches.append(Contraction(stage, tuple(epilogue), *sides, depth, half))
+    sides = [
+        Side(axes, staged(nodes, axes, dtype), 0)
+        for axes, nodes, dtype in zip(
+            (rows, columns), (left, right), types or (None,) * 2, strict=True
+        )
+    ]
+    plan = Contraction(stage, (), term, inner, is_product, sides[0], sides[1], 0, 0)
+    return (product_tiles.on_tensor_cores if types else product_tiles.in_registers)(s, plan)
+
+
+def _order_of_depth(axes: Axes, nodes: Axes) -> Axes:
+    """Put last an axis that no test follows, such as channels, so that a pack has one tap."""
+    tests = [node.args[0] for node in ir.walk(*nodes) if node.op in ("load", "select")]
+    tested = {axis for test in tests for axis in test.axes}
+    free = [axis for axis in axes if axis not in tested and lanes.divides(_RUN, axis.extent)]
+    if not free or lanes.divides(_RUN, axes[-1].extent):
+        return axes
+    return (*[axis for axis in axes if axis is not free[-1]], free[-1])
+
+
+def _packed(s: Scheduler, plan: Contraction, side: Side, other: Side) -> Side:
+    """Lay out beforehand an operand that cannot be copied in whole packs, if many tiles read it."""
+    reuse = lanes.count(other.axes) / other.tile
+    result = []
+    for operand in side.operands:
+        matrix = operand.matrix
+        whole = matrix.copied_lanes(operand.along_depth) == s.machine.lanes(matrix.dtype)
+        read = sum(dim.estimate(n.data.size, 1024) for n in ir.find("load", matrix.value))
+        grows = lanes.count(matrix.value.axes) > _MOST_GROWTH * read
+        name = "pack_rows" if side is plan.rows else "pack_columns"
+        if not whole and not grows and s.knob(name, [False, True], reuse >= _LEAST_REUSE):
+            along_depth = matrix.lies_along_depth or bool(plan.warps and matrix.dtype in BYTES)
+            stage, matrix = matrix.packed(f"{plan.reduction.name}_{name}", along_depth)
+            s.launches.append(maps.turned(s, [stage]) or teams.choose(s, [stage], stage.axes))
+            operand = Operand(operand.node, matrix, along_depth)
+        result.append(operand)
+    return attrs.evolve(side, operands=tuple(result))
+
+
+def _share_of_depth(s: Scheduler, plan: Contraction) -> int | None:
+    """Split-K: return the depth that each block takes, if the tiles alone would leave many idle."""
+    depth = lanes.size(plan.inner_axes)
+    if not isinstance(depth, int) or depth < 2 * _LEAST_SLICES * plan.depth:
+        return None
+    room = s.machine.processors * plan.resident / product_tiles.blocks(plan)
+    most = depth // (_LEAST_SLICES * plan.depth)
+    options = [1 << k for k in range(min(most, _MOST_SPLITS).bit_length())]
+    usual = max(n for n in options if n == 1 or n <= room)
+    splits = s.knob("splits", [n for n in options if usual / 8 <= n <= usual * 4], usual)
+    return -(-depth // (splits * plan.depth)) * plan.depth if splits > 1 else None

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from typing import TypeAlias
 
 import attrs
 
 from opreg.ir import Node
 from opreg.ir.stages import Compute, Defined, Scatter
+from opreg.runtime.cuda.launch import WARP
+from opreg.schedules.cuda.operands import Matrix
 from opreg.transforms.sweeps import Sweep
+
+SQUARE = 16  # threads along each side of a contraction's tile, without tensor cores
+RESULT_PADDING = 8  # elements after each row of that tile, against bank conflicts
 
 
 @attrs.frozen(eq=False)
@@ -64,31 +70,63 @@ class Windowed:
 
 
 @attrs.frozen(eq=False)
+class Operand:
+    """A part `node` of a contraction's term, the `matrix` that is staged for it, and which way."""
+
+    node: Node
+    matrix: Matrix
+    along_depth: bool
+
+
+@attrs.frozen(eq=False)
 class Side:
     """The rows or the columns of a contraction, with the operands that only they need."""
 
     axes: tuple[Node, ...]
-    operands: tuple[Node, ...]
+    operands: tuple[Operand, ...]
     tile: int
 
 
 @attrs.frozen(eq=False)
 class Contraction:
-    """A reduction in tiles, `depth` steps at a time, and then the stages that follow it.
+    """A reduction of `term` in tiles, `depth` at a time, and then the stages that follow it.
 
-    `half` is the type that tensor cores multiply in, if they are used.
+    Attributes:
+        inner_axes: The reduced axes, in the order that they are taken.
+        is_product: Whether it sums the products of two operands, so that zeros can pad them.
+        steps: How many tiles of each operand are in shared memory at once.
+        warps: How many there are down and across a tile, if tensor cores are used.
+        warpgroups: Whether those work in fours.
+        resident: The blocks that should share a processor.
+        partial: For split-K, the stage that takes the place of `reduction`. Its first axis counts
+            the parts of the depth.
     """
 
     reduction: Compute
     epilogue: tuple[Defined, ...]
+    term: Node
+    inner_axes: tuple[Node, ...]
+    is_product: bool
     rows: Side
     columns: Side
     depth: int
-    half: str | None
+    steps: int
+    warps: tuple[int, ...] = ()
+    warpgroups: bool = False
+    resident: int = 0
+    partial: Compute | None = None
+
+    @property
+    def threads(self) -> int:
+        return WARP * math.prod(self.warps) if self.warps else SQUARE**2
+
+    @property
+    def result(self) -> Compute:
+        return self.partial or self.reduction
 
     @property
     def stages(self) -> tuple[Defined, ...]:
-        return (self.reduction, *self.epilogue)
+        return (self.result, *self.epilogue)
 
 
 @attrs.frozen(eq=False)

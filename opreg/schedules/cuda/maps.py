@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from opreg import dim, dtypes, ir
+from opreg.ir.stages import Defined
 from opreg.runtime.cuda.launch import WARP
 from opreg.schedules import classes
 from opreg.schedules.context import Scheduler
@@ -17,9 +20,17 @@ def transpose(s: Scheduler) -> None:
     classes.require_map(s)
     if is_elementwise(s.kernel):
         s.decline("every read is of the same element, or of a broadcast operand")
-    members, axes = s.kernel.stages, s.kernel.stages[-1].axes
+    members = s.kernel.stages
     if any(set(stage.axes) != set(s.kernel.shared) for stage in members):
         s.decline("its stages have different axes")
+    if (plan := turned(s, members)) is None:
+        s.decline("reads and writes run along the same axis, or its tiles would be too large")
+    s.launches.append(plan)
+
+
+def turned(s: Scheduler, members: Sequence[Defined]) -> Transposed | None:
+    """Return the tiles for stages over the same axes, if some read runs across their writes."""
+    axes = members[-1].axes
     reads = dict.fromkeys(
         load
         for stage in members
@@ -34,7 +45,7 @@ def transpose(s: Scheduler) -> None:
         and access.stride(access.position(load), axes[-1]) not in (0, 1, -1, None)
     }
     if not across:
-        s.decline("reads and writes run along the same axis")
+        return None
     row, column = next(iter(across.values())), axes[-1]
     loads = tuple(load for load, axis in across.items() if axis is row)
     side = s.knob("tile", [32, 64], 32 if dtypes.itemsize(members[-1].dtype) > 2 else 64)
@@ -47,8 +58,8 @@ def transpose(s: Scheduler) -> None:
     if (rows | 1) * columns * sum(
         dtypes.itemsize(n.dtype) for n in loads
     ) > s.machine.shared_bytes // 2:
-        s.decline("its tiles would not fit in shared memory")
-    s.launches.append(Transposed(members, loads, row, column, (rows, columns), teams.block_size(s)))
+        return None
+    return Transposed(tuple(members), loads, row, column, (rows, columns), teams.block_size(s))
 
 
 def tiled(s: Scheduler) -> str:

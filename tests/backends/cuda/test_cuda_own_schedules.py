@@ -200,7 +200,7 @@ def whole_loop_to(tag):
         (doubled, whole_loop_to("threadIdx.z"), [(128,)], "64 along z"),
         (doubled, whole_loop_to("threadIdx.x"), [("n",)], "dynamic extent; split it first"),
         (doubled, whole_loop_to("warp"), [(8,)], "warp"),
-        (row_sums, row_in("shared"), [(4, 20000)], "80,256 bytes of shared memory.*smaller"),
+        (row_sums, row_in("shared"), [(4, 60000)], "240,256 bytes of shared memory.*smaller"),
         (row_sums, row_in("shared"), [(4, "n")], "needs a size that is not dynamic"),
         (row_sums, rows_fused_with_columns, [(8, 4)], "would update one element .* at once; bind"),
         (row_sums, threads_within_threads, [(8, 4)], "inside another .* leave the inner loop"),

@@ -79,7 +79,7 @@ def test_spills_are_seen():
       _Pragma("unroll") for (int k = 0; k < 100; k++) p[k + threadIdx.x] = held[99 - k];
     }"""
     used = toolchain.build(source, "sm_90").resources["greedy"]
-    assert used.registers == 32 and used.spilled_bytes > 0
+    assert used.registers == 64 and used.spilled_bytes > 0  # all that one block can have
 
 
 @pytest.mark.parametrize(

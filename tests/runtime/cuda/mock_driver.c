@@ -4,6 +4,7 @@
 
 #ifndef CUDA_VERSION
 typedef int CUresult, CUdevice, CUdevice_attribute, CUstreamCaptureMode, CUstreamCaptureStatus;
+typedef int CUfunction_attribute;
 typedef unsigned long long CUdeviceptr;
 typedef void *CUcontext, *CUmodule, *CUfunction, *CUstream, *CUevent, *CUgraph, *CUgraphExec;
 #endif
@@ -30,6 +31,8 @@ API(cuCtxPopCurrent_v2, (CUcontext* context), V(context))
 API(cuModuleLoadData, (CUmodule* module, const void* image), V(module), V(image))
 API(cuModuleGetFunction, (CUfunction* function, CUmodule module, const char* name),
     V(function), V(module), V(name))
+API(cuFuncSetAttribute, (CUfunction function, CUfunction_attribute which, int value),
+    V(function), which, value)
 API(cuLaunchKernel,
     (CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
      unsigned bz, unsigned shared, CUstream stream, void** parameters, void** extra),

@@ -186,17 +186,22 @@ class MockDriver:
         code, entry = self.get("module", module).code, ctypes.string_at(name).decode()
         require(f".text.{entry}\0".encode() in code.cubin, "NOT_FOUND")
         parameters = re.search(rf"\b{entry}\((.*)\) {{", code.source)[1].split(",")
-        fields = {"code": code, "entry": entry, "parameters": parameters}
+        fields = {"code": code, "entry": entry, "parameters": parameters, "most_shared": 48 << 10}
         put(c_int64, function, self.new("function", self.device, **fields))
+
+    def cuFuncSetAttribute(self, function, which, value):
+        require(which == 8 and value <= 227 << 10, "INVALID_VALUE")
+        self.get("function", function).most_shared = value
 
     def cuLaunchKernel(self, function, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra):
         kernel, grid, block = self.get("function", function), (gx, gy, gz), (bx, by, bz)
         require(min(grid + block) > 0 and gx < 1 << 31 and max(gy, gz) < 1 << 16, "INVALID_VALUE")
-        require(math.prod(block) <= 1024 and not shared and not extra, "INVALID_VALUE")
+        require(shared <= kernel.most_shared, "INVALID_VALUE")
+        require(math.prod(block) <= 1024 and not extra, "INVALID_VALUE")
         pointers = (c_int64 * len(kernel.parameters)).from_address(parameters)
         values = [c_int64.from_address(pointer).value for pointer in pointers]
         count = sum("*" in parameter for parameter in kernel.parameters)
-        launch = Launch((Variant(kernel.entry),), grid, block, reproducible=False)
+        launch = Launch((Variant(kernel.entry),), grid, block, shared, False, dynamic_shared=True)
         step = CudaStep(kernel.code, (launch,), (), 0, tuple(values[count:]))
         record = {"entry": kernel.entry, "addresses": values[:count], "device": kernel.device}
         self.launches.append(types.SimpleNamespace(stream=stream, **record))
