@@ -14,6 +14,8 @@ import numpy as np
 import optree
 
 from opreg import dim, records
+from opreg.api import pins
+from opreg.api.pins import Pins
 from opreg.api.signatures import (
     Signatures,
     built,
@@ -41,6 +43,7 @@ def compile(
     *specs: Any,
     target: Target | str | None = None,
     logs: records.Logs = None,
+    decisions: Pins = None,
 ) -> Executable:
     """Compile a function or an operator ahead of time.
 
@@ -49,16 +52,24 @@ def compile(
         specs: A `Spec` or an example for each argument, nested in tuples, lists and dicts.
         target: `"llvm"`, `"cuda"` or a `Target`. The default is the device of the examples.
         logs: Tuning logs, which come before `OPREG_TUNING_LOGS` and the shipped ones.
+        decisions: Values for choices of structure, by name or by kind, as `explain()` prints them.
     """
     nested: Any = specs
     chosen = arrays.target_of(optree.tree_leaves(nested)) if target is None else to_target(target)
-    choices = Choices(logs=records.named(logs))
-    if not isinstance(fn, Recallable) or not all(map(optree.tree_is_leaf, specs)):
-        return compile_with(fn, specs, chosen, Options(choices=choices))
+    choices, pinned = Choices(logs=records.named(logs)), pins_of(fn, decisions)
+    if pinned or not isinstance(fn, Recallable) or not all(map(optree.tree_is_leaf, specs)):
+        options = Options(choices=choices, decisions=pinned)
+        return pins.heeded(pinned, compile_with(fn, specs, chosen, options))
     tiers = library.tiers(choices.logs or ())
     options = Options(choices=attrs.evolve(choices, tiers=tiers))
     flat = described(fn, specs)[1]
     return fn._recall(flat, chosen, tiers, lambda: compile_with(fn, flat, chosen, options))
+
+
+def pins_of(fn: Callable[..., Any], decisions: Pins = None) -> dict[str, Any]:
+    """Return the decisions that `fn` was jitted with, if it was, and `decisions` over them."""
+    own = fn._compiler.decisions if isinstance(fn, Jitted) else {}
+    return {**own, **pins.checked(decisions)}
 
 
 def compile_with(
@@ -147,10 +158,11 @@ class Jitted(metaclass=Routine):
             is self
         ):
             return name  # as a decorator it has taken the name that pickle would find `fn` by
+        return functools.partial(jit, static=self._static, **self._settings()), (self._fn,)
+
+    def _settings(self) -> dict[str, Any]:
         known = self._compiler
-        return functools.partial(jit, target=known.target, logs=known.logs, static=self._static), (
-            self._fn,
-        )
+        return {"target": known.target, "logs": known.logs, "decisions": known.decisions}
 
     def _signatures(self) -> Signatures:
         return self._compiler
@@ -215,6 +227,7 @@ def jit(
     target: Target | str | None = None,
     logs: records.Logs = None,
     static: str | int | Iterable[str | int] = (),
+    decisions: Pins = None,
 ) -> Any:
     """Return `fn` traced, fused and compiled on first use, once for each signature.
 
@@ -222,12 +235,15 @@ def jit(
         target: `"llvm"`, `"cuda"` or a `Target`. The default is the device of the arguments.
         logs: Tuning logs, which come before `OPREG_TUNING_LOGS` and the shipped ones.
         static: The names or positions of arguments that are compiled in, and may be any hashable.
+        decisions: Values for choices of structure, by name or by kind, as `explain()` prints them.
     """
     if fn is None:
-        return functools.partial(jit, target=target, logs=logs, static=static)
+        return functools.partial(jit, target=target, logs=logs, static=static, decisions=decisions)
     if not callable(fn):
         raise DefinitionError(f"jit takes a function; got {fn!r}")
-    compiler = Signatures(None if target is None else to_target(target), logs)
+    compiler = Signatures(
+        None if target is None else to_target(target), logs, decisions=pins_of(fn, decisions)
+    )
     return Jitted(fn, compiler, [static] if isinstance(static, str | int) else static)
 
 
@@ -240,8 +256,7 @@ def transformed(kind: str, fn: Callable[..., Any], new: Callable[..., Any]) -> J
         # What is static by name may come by position, which the new function knows only by number.
         names = list(inspect.signature(fn).parameters)
         static = [*fn._static, *[f"arg{k}" for k, name in enumerate(names) if name in fn._static]]
-        known = fn._compiler
-        result: Jitted = jit(new, target=known.target, logs=known.logs, static=static)
+        result: Jitted = jit(new, static=static, **fn._settings())
         return result
     static = [p.name for p in fn.attrs.parameters()] if isinstance(fn, Op) else []
     result = jit(new, static=static)

@@ -15,8 +15,10 @@ import numpy as np
 import optree
 
 from opreg import dim, records
+from opreg.api import pins
 from opreg.api.generic import Generic
 from opreg.api.lengths import Lengths, Shapes
+from opreg.api.pins import Pins
 from opreg.compiler.building import build
 from opreg.compiler.options import Choices, Options
 from opreg.errors import DefinitionError, DTypeError, ShapeError, blaming
@@ -131,8 +133,13 @@ class Signatures:
     split: Split
 
     def __init__(
-        self, target: Target | None = None, logs: records.Logs = None, kept: int = KEPT_SIGNATURES
+        self,
+        target: Target | None = None,
+        logs: records.Logs = None,
+        kept: int = KEPT_SIGNATURES,
+        decisions: Pins = None,
     ) -> None:
+        self.decisions = pins.checked(decisions)
         self.target, self.logs, self._kept = target, records.named(logs), kept
         self.static: set[Any] = set()
         self.tensors: Any = None
@@ -172,11 +179,12 @@ class Signatures:
         """Compile `graph`, whose arguments are flat unless they have a `structure`."""
         if structure is None:
             structure = optree.treespec_tuple([optree.treespec_leaf()] * len(graph.inputs))
-        choices, nesting = Choices(logs=self.logs), structure
+        options = Options(choices=Choices(logs=self.logs), decisions=self.decisions)
+        nesting = structure
 
         def variant(strides: Strides) -> Executable:
             with native.lock:
-                return built(graph, nesting, target, Options(choices=choices, strides=strides))
+                return built(graph, nesting, target, attrs.evolve(options, strides=strides))
 
         executable = variant(())
         if platform_of(target).native:
@@ -273,7 +281,7 @@ class Signatures:
             return found
         graph = trace(shapes, plan)
         lengths.note(shapes)
-        return self.build(graph, target, structure)
+        return pins.heeded(self.decisions, self.build(graph, target, structure))
 
     def learn(self, key: Any, executable: Executable, inputs: Sequence[Any]) -> None:
         """Remember under `key` the quick way to repeat a call on `inputs`, if there is one."""

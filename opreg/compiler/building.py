@@ -24,20 +24,20 @@ def build(
 ) -> Executable:
     """Return the executable of `graph`, whose arguments are nested as `structure`."""
     logs, tiers, strides = options.choices.logs, options.choices.tiers, options.strides
-    usual = options == Options(choices=Choices(logs=logs, tiers=tiers), strides=strides)
+    pins, choices = options.decisions, Choices(logs=logs, tiers=tiers)
+    usual = options == Options(choices=choices, decisions=pins, strides=strides)
     if logs is None or not usual or not program_cache.is_enabled():  # as in checking and tuning
         return _compiled(graph, target, structure, options)
     # This runs the last of the users' hooks, but for schedules, so the digest sees their effect.
     graph, tiers = correct_layouts(graph, target), tiers or library.tiers(logs)
-    options = Options(
-        correct_layouts=False, choices=Choices(logs=logs, tiers=tiers), strides=strides
-    )
+    options = attrs.evolve(options, correct_layouts=False, choices=Choices(logs=logs, tiers=tiers))
     if (digest := graph_digest(graph, target)) is None:
         return _compiled(graph, target, structure, options)
     # An operator may have gained a schedule by the time that someone asks for the source.
     options = attrs.evolve(options, own_schedules=False)
     compile = functools.partial(_compiled, graph, target, structure, options)
-    executable = recall(f"{digest} {strides}", target, tiers, (structure, graph.structure), compile)
+    digest = f"{digest} {strides} {sorted(pins.items())}"
+    executable = recall(digest, target, tiers, (structure, graph.structure), compile)
     executable.drawing = functools.partial(draw, graph)
     return executable
 

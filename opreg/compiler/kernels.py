@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,13 +21,18 @@ from opreg.errors import OpregError, ScheduleError, blaming
 from opreg.ir import passes
 from opreg.ir.fingerprint import fingerprint
 from opreg.ir.recurrence import holds_recurrence
+from opreg.ir.stages import Compute
 from opreg.records import files, library, selection
 from opreg.records.record import Record
-from opreg.schedules.context import Declined, Knob, Scheduler
+from opreg.runtime.decision import Decision
+from opreg.schedules.context import Declined, Knob, Scheduler, spellings
 from opreg.target import Target
+from opreg.transforms import access
+from opreg.transforms.decisions import Decisions
 from opreg.transforms.kernel import Kernel
 
 _KEPT_KERNELS = 2048
+_OTHER_RULE = "the rule"  # which is no fault of a record's, since a decision can change the rule
 
 
 @attrs.frozen(eq=False)
@@ -44,6 +50,33 @@ class Compiled:
 _recent: collections.OrderedDict[Any, Compiled] = collections.OrderedDict()
 
 
+def decided(kernel: Kernel, target: Target, choices: Choices, decisions: Decisions) -> Compiled:
+    """Return the code for `kernel`, with the rule and any knobs that have been pinned or tuned."""
+    last, rules = kernel.stages[-1], backend_for(target).rules
+    options = ("first that fits", rules[-1].__name__)
+    plain = all(type(s) is Compute and not access.is_contraction(s) for s in kernel.stages)
+    free = plain and choices.scheduled and kernel.call is None and kernel.plane is None
+    general = free and decisions.asks("rule", options[1], last)
+    suffix, pins = decisions.knobs(last)
+    pins.pop("rule", None)
+    choices = attrs.evolve(choices, general=general)
+    compiled = compile_kernel(
+        kernel, target, attrs.evolve(choices, knobs={**choices.knobs, **pins})
+    )
+    if pins and pins.keys().isdisjoint(compiled.knobs):  # moot decisions must not hide a record
+        compiled = compile_kernel(kernel, target, choices)
+    if general or (free and len(compiled.declined) < len(rules) - 1):
+        decisions.choose("rule", last, options, options[0], compiled.rule, beside=kernel.stages)
+    for name, knob in compiled.knobs.items():
+        if knob.source == "tuned" or name in pins:
+            spelt = tuple(map(json.loads, spellings(knob.options)))
+            value, key = spelt[knob.options.index(knob.value)], name + suffix
+            if knob.source == "default":
+                raise ScheduleError(f"the knob {key!r} takes one of {spelt}; got {pins[name]!r}")
+            decisions.settings.append(Decision(key, spelt, value, knob.source))
+    return compiled
+
+
 def compile_kernel(kernel: Kernel, target: Target, choices: Choices) -> Compiled:
     """Return the code for `kernel`, with the knobs of the best tuning record that is valid."""
     untuned = attrs.evolve(choices, logs=None, as_written=choices.as_written and bool(kernel.call))
@@ -55,7 +88,7 @@ def compile_kernel(kernel: Kernel, target: Target, choices: Choices) -> Compiled
         if isinstance(tuned, Compiled):
             return attrs.evolve(tuned, record=str(match))
         why = f"{match.place}: {tuned}"
-        if not match.shipped and not match.differences:
+        if not match.shipped and not match.differences and not tuned.startswith(_OTHER_RULE):
             files.warn(f"{match.place}: skipped a record, because {tuned}")
     compiled = _cached(kernel, target, untuned)
     return attrs.evolve(compiled, record=f"none; {why}") if compiled.knobs else compiled
@@ -71,7 +104,7 @@ def _as_recorded(
         return f"its knob values are illegal: {error}"
     if compiled.rule != record.rule:
         why = compiled.declined.get(record.rule, f"the rule {compiled.rule!r} takes the kernel")
-        return f"the rule {record.rule!r} does not apply: {why}"
+        return f"{_OTHER_RULE} {record.rule!r} does not apply: {why}"
     for name, value in record.knobs.items():
         if name not in compiled.knobs:
             return f"the schedule has no knob {name!r}"
@@ -113,6 +146,9 @@ def _first_that_lowers(kernel: Kernel, backend: Backend, choices: Choices) -> Co
     """Apply the first rule that takes `kernel`. With none, it is plain loops, which always work."""
     declined: dict[str, str] = {}
     for name, rule in rules_for(kernel, backend.target).items() if choices.scheduled else ():
+        if choices.general and rule is not backend.rules[-1]:
+            declined[name] = "it was decided against"
+            continue
         s = backend.scheduler(kernel, choices.knobs)
         s.as_written = choices.as_written
         if kernel.call is not None:

@@ -10,7 +10,7 @@ import attrs
 
 from opreg import dim, ir
 from opreg.backends import backend_for
-from opreg.compiler.kernels import Compiled, compile_kernel
+from opreg.compiler.kernels import Compiled, decided
 from opreg.compiler.loops import LoopLinker, Order
 from opreg.compiler.options import Choices
 from opreg.compiler.overlaps import Overlaps, StepAccess
@@ -117,7 +117,8 @@ class Linker:
 
     def _kernel(self, kernel: Kernel, results: Sequence[Stage | None]) -> Order:
         try:
-            self._add(kernel, results, compile_kernel(kernel, self.backend.target, self.choices))
+            compiled = decided(kernel, self.backend.target, self.choices, self.decisions)
+            self._add(kernel, results, compiled)
         except Declined as why:
             assert kernel.call is not None
             self.declined[kernel.call] = str(why).removeprefix(f"{kernel.call.op.name}: ")

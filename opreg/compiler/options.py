@@ -19,6 +19,7 @@ class Choices:
 
     Attributes:
         knobs: Values by name, for every kernel that has such a knob. No log is read then.
+        general: Whether to pass over every rule but the last, which takes any kernel of computes.
         scheduled: If off, kernels are plain serial loops.
         logs: Read before `OPREG_TUNING_LOGS` and the shipped logs. With None, none at all is read.
         as_written: Whether a hook's races and missing guards stay in, for a checker to find.
@@ -26,6 +27,7 @@ class Choices:
     """
 
     knobs: Mapping[str, Any] = attrs.Factory(dict)
+    general: bool = attrs.field(default=False, kw_only=True)
     scheduled: bool = True
     logs: tuple[Path, ...] | None = ()
     as_written: bool = False
@@ -37,7 +39,8 @@ class Options:
     """What to leave out of compilation, so that its results can be compared.
 
     Attributes:
-        decisions: Values for choices of structure, by name or by kind; see `Decisions`.
+        decisions: Values pinned for choices of structure, by name or by kind; see `Decisions`.
+        tuned: More such values, in place of those that a record would give.
         strides: Those of the inputs that are not contiguous.
     """
 
@@ -46,4 +49,5 @@ class Options:
     own_schedules: bool = True
     choices: Choices = attrs.Factory(Choices)
     decisions: Mapping[str, Option] = attrs.Factory(dict)
+    tuned: Mapping[str, Option] | None = None
     strides: Strides = ()

@@ -18,18 +18,21 @@ from opreg.graph.drawing import draw
 from opreg.graph.tracing import Graph
 from opreg.ir import passes, stages
 from opreg.ir.stages import Stage
+from opreg.records import functions, library
+from opreg.records.record import STRUCTURE
 from opreg.registry.call import Call
 from opreg.runtime.executable import Executable
 from opreg.target import Target
 from opreg.transforms import simplify
 from opreg.transforms.decisions import Decisions
 from opreg.transforms.flatten import flatten
-from opreg.transforms.inline import inline
+from opreg.transforms.inline import inline, inline_again
 from opreg.transforms.layouts import correct_layouts
 from opreg.transforms.phases import split_phases
 from opreg.transforms.planes import fuse_planes
 from opreg.transforms.separable import separate_windows
 from opreg.transforms.sweeps import crop_members
+from opreg.transforms.temporaries import lay_out
 from opreg.transforms.unscatter import gather_windows
 from opreg.transforms.views import read_in_place
 
@@ -44,11 +47,15 @@ def build(
     if options.correct_layouts:
         graph = correct_layouts(graph, target)
     declined: dict[Call, str] = {}  # the calls whose own schedules have declined, and why
+    tuned, record = options.tuned, ""
     while True:
-        decisions = Decisions(options.decisions)
         outputs, requirements = flatten(
             graph, target, declined if options.choices.scheduled and options.own_schedules else None
         )
+        if tuned is None and options.choices.logs is not None:
+            tiers = options.choices.tiers or library.tiers(options.choices.logs)
+            tuned, record = functions.tuned(outputs, target, STRUCTURE, options.decisions, tiers)
+        decisions = Decisions(options.decisions, tuned)
         strides: Any = {graph.inputs[k].source: steps for k, steps in options.strides}
         outputs, memory = read_in_place(outputs, strides) if strides else (outputs, {})
         outputs = _optimised(
@@ -62,8 +69,8 @@ def build(
         declined |= newly
     program = linker.program(requirements)
     reports, drawing = tuple(estimated(linker)), functools.partial(draw, graph)
-    made = tuple(decisions.made)
-    return Executable(program, target, reports, structure, graph.structure, drawing, decisions=made)
+    more: dict[str, Any] = {"decisions": (*decisions.made, *decisions.settings), "record": record}
+    return Executable(program, target, reports, structure, graph.structure, drawing, **more)
 
 
 def _optimised(
@@ -83,18 +90,19 @@ def _optimised(
         "separate_windows": lambda outputs: (
             separate_windows(outputs, decisions) if backend.keeps_rows else list(outputs)
         ),
-        "unroll_windows": simplify.unroll_windows,
-        "inline": inline,
+        "unroll_windows": lambda outputs: simplify.unroll_windows(outputs, decisions),
+        "inline": lambda outputs: inline(outputs, decisions),
         "share_reductions": simplify.share_reductions,
         "crop_members": crop_members,
         "fuse_planes": (lambda outputs: fuse_planes(outputs, decisions)) if planes else list,
         "split_divided_axes": simplify.split_divided_axes,
+        "lay_out": lambda outputs: lay_out(outputs, decisions),
         "prepare": lambda outputs: (
             backend.prepare(outputs, decisions) if options.choices.scheduled else list(outputs)
         ),
         "fold_prepared": lambda outputs: simplify.own_outputs(
             simplify.fold_constants(outputs), through_views=False
         ),
-        "inline_prepared": inline,
+        "inline_prepared": lambda outputs: inline_again(outputs, decisions),
     }
     return passes.run(steps, list(outputs))

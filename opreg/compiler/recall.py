@@ -54,10 +54,17 @@ def recall(
         with files.held_warnings() as warnings:
             found = build()
         made = [attrs.astuple(decision) for decision in found.decisions]
-        entry = (found.program, _as_data(found.kernels), found.narrowed, made, warnings)
+        entry = (
+            found.program,
+            _as_data(found.kernels),
+            found.narrowed,
+            made,
+            found.record,
+            warnings,
+        )
         program_cache.store(key, entry)
     else:
-        program, kernels, narrowed, made, warnings = entry
+        program, kernels, narrowed, made, record, warnings = entry
 
         @functools.cache
         def twin() -> Executable:
@@ -67,6 +74,7 @@ def recall(
         reports, drawing = _reports(kernels, twin), lambda style: twin().draw(style)
         found = Executable(program, target, reports, *structures, drawing, narrowed=narrowed)
         found.decisions = tuple(Decision(*fields) for fields in made)
+        found.record = record
     for warning in warnings:
         files.warn(warning)
     return found

@@ -64,6 +64,10 @@ class Log:
             found.setdefault(record.structure, []).append(position)
         return found
 
+    @functools.cached_property
+    def rules(self) -> set[str]:
+        return {record.rule for record in self.records}
+
 
 @contextlib.contextmanager
 def _failing(verb: str, path: Path) -> Iterator[None]:

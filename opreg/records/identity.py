@@ -20,7 +20,7 @@ from opreg.transforms.kernel import Kernel
 DYNAMIC = -1
 
 
-def _digest(*parts: Any) -> str:
+def digest(*parts: Any) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
@@ -32,7 +32,7 @@ def structure_of(kernel: Kernel) -> str:
     states = [state for stage in kernel.stages for state in getattr(stage, "states", ())]
     numbers = {stage: k for k, stage in enumerate((*kernel.inputs, *kernel.stages, *states))}
     stages = [_stage(stage, numbers) for stage in kernel.stages]
-    return _digest(stages, kernel.stored, len(kernel.shared), kernel.call and kernel.call.op.name)
+    return digest(stages, kernel.stored, len(kernel.shared), kernel.call and kernel.call.op.name)
 
 
 def _stage(stage: Defined, numbers: dict[Stage, int]) -> tuple[Any, ...]:
@@ -48,7 +48,7 @@ def _stage(stage: Defined, numbers: dict[Stage, int]) -> tuple[Any, ...]:
                 (k, access.stride(place, a) == 1) for k, a in enumerate(axes) if a in place.axes
             ]
             moves = [(k, unit is True) for k, unit in moves]  # a dynamic stride gives a Condition
-            names[node] = _digest(
+            names[node] = digest(
                 numbers[node.data], dtypes.concrete(node.dtype), moves, place.reads
             )
         else:
@@ -57,7 +57,7 @@ def _stage(stage: Defined, numbers: dict[Stage, int]) -> tuple[Any, ...]:
                 names[node] = operands[0]  # padding, which only some extents need
             else:
                 kind = node.data if node.op == "reduce" else None
-                names[node] = _digest(node.op, kind, node.dtype, sorted(operands))
+                names[node] = digest(node.op, kind, node.dtype, sorted(operands))
     parts = [names[expression] for expression in expressions]
     return type(stage).__name__, stage.dtype, len(stage.axes), len(stage.inner_axes), parts
 

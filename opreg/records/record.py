@@ -10,6 +10,8 @@ import attrs
 import msgspec
 
 FORMAT = 1
+# In place of a rule, for a whole function: its decisions, and what its forward pass saves.
+STRUCTURE, RESIDUALS = "structure", "residuals"
 
 Status = Literal["default", "trial", "failed", "finalist", "winner"]
 Seconds = Annotated[float, msgspec.Meta(gt=0)]
@@ -18,6 +20,8 @@ Seconds = Annotated[float, msgspec.Meta(gt=0)]
 @attrs.frozen(kw_only=True)
 class Record:
     """One measurement of one kernel, with one set of knob values, on one device.
+
+    Or it is of a whole function, and its knobs are the decisions that depart from the defaults.
 
     Attributes:
         operators: Whose work the kernel does. This is for people, and is never matched.
@@ -57,6 +61,10 @@ class Record:
         """What is equal for records of one search."""
         kernel = (self.structure, self.shapes, self.dtypes, self.loops)
         return (*kernel, self.device, self.family, self.threads, self.rule, self.version)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.rule in (STRUCTURE, RESIDUALS)
 
     @property
     def is_final(self) -> bool:

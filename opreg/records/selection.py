@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 
@@ -21,7 +22,7 @@ _MISSES = (
     "its records are for another device, such as {0.device}",
     "its records are for another number of threads, such as {0.threads}",
     "its records are for distant shapes, such as {0.loops}",
-    "its records were retired by a change to the schedule",
+    "its records were retired by a change to the schedule or to the pins",
     "its search has no winner yet; tune again, or with more trials",
 )
 
@@ -58,7 +59,7 @@ def _ratio(a: int, b: int) -> float:
     return min(max(a, b, 1), 1 << 63) / min(max(min(a, b), 1), 1 << 63)
 
 
-def _progress(kernel: Kernel, target: Target, wanted: Record, record: Record) -> int:
+def _progress(wanted: Record, version_of: Callable[[str], str], record: Record) -> int:
     """Return the position in `_MISSES` of the first test that `record` fails."""
     if record.device != wanted.device and record.family != wanted.family:
         return 1
@@ -67,9 +68,7 @@ def _progress(kernel: Kernel, target: Target, wanted: Record, record: Record) ->
         return 2
     if len(record.loops) != len(wanted.loops) or max(_ratios(wanted, record), default=1) > _NEAR:
         return 3
-    own = kernel.call is not None
-    version = wanted.version if own else identity.version_of(kernel, target, record.rule)
-    return 4 if record.version != version else 5
+    return 4 if record.version != version_of(record.rule) else 5
 
 
 def _differences(wanted: Record, record: Record) -> Iterator[str]:
@@ -85,7 +84,14 @@ def matches(kernel: Kernel, target: Target, tiers: Sequence[list[Log]]) -> tuple
     """Return the winners worth trying for `kernel`, the best first, and why if there are none."""
     if not any(log.records for tier in tiers for log in tier):
         return [], "no records were read"
-    wanted = identity.blank(kernel, target, "")
+    version_of = functools.cache(functools.partial(identity.version_of, kernel, target))
+    return suiting(identity.blank(kernel, target, ""), version_of, tiers)
+
+
+def suiting(
+    wanted: Record, version_of: Callable[[str], str], tiers: Sequence[list[Log]]
+) -> tuple[list[Match], str]:
+    """Do the same for whatever `wanted` is a blank record of, given each rule's version."""
     found: list[Match] = []
     closest, why = 0, _MISSES[0]
     for tier in tiers:
@@ -98,7 +104,7 @@ def matches(kernel: Kernel, target: Target, tiers: Sequence[list[Log]]) -> tuple
                 places[id(record)] = log, log.lines[position]
         suited = []
         for records in tasks.values():
-            progress = _progress(kernel, target, wanted, records[0])
+            progress = _progress(wanted, version_of, records[0])
             if progress > closest:
                 closest, why = progress, _MISSES[progress].format(records[0])
             for record in standing(records) if progress == len(_MISSES) - 1 else ():

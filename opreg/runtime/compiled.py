@@ -29,6 +29,7 @@ class CompiledFunction:
     Attributes:
         narrowed: For each input that is a Python integer, the types that it must fit in.
         decisions: The choices of structure that the compiler made, unless it has been loaded.
+        record: The tuning record that gave them, or why none of this function's did.
         explanation: What `explain()` said when it was exported, if it has been loaded.
         variants: What compiles it again for inputs that are views, unless those must be copied.
         copied: The names of the large inputs that calls have had to copy.
@@ -42,6 +43,7 @@ class CompiledFunction:
     drawing: Callable[[str], str] | None = None
     narrowed: Mapping[int, Sequence[str]] = attrs.field(kw_only=True, factory=dict)
     decisions: tuple[Decision, ...] = attrs.field(kw_only=True, default=())
+    record: str = attrs.field(kw_only=True, default="")
     explanation: str | None = attrs.field(kw_only=True, default=None)
     variants: Variants | None = attrs.field(kw_only=True, default=None)
     copied: set[str] = attrs.field(init=False, factory=set)
@@ -79,8 +81,10 @@ class CompiledFunction:
         return plan
 
     def explain(self) -> str:
-        """Describe each kernel: its operators, rule, knobs and bound, and what slows it."""
-        text = self.explanation or explain(self.program, self.target, self.kernels, self.decisions)
+        """Describe the decisions, and each kernel: its rule, knobs and bound, and what slows it."""
+        text = self.explanation or explain(
+            self.program, self.target, self.kernels, self.decisions, self.record
+        )
         names = ", ".join(map(repr, sorted(self.copied)))
         return (
             f"{text}\n\nslow: calls have copied {names} before the kernels ran" if names else text

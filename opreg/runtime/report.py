@@ -12,7 +12,7 @@ from opreg.runtime.bound import OneCore
 from opreg.runtime.control import StepLoop
 from opreg.runtime.cpu.threads import thread_count
 from opreg.runtime.cuda.report import CudaReport
-from opreg.runtime.decision import Decision
+from opreg.runtime.decision import Decision, pasteable
 from opreg.runtime.program import Program
 from opreg.target import Target
 from opreg.timing import duration
@@ -87,7 +87,11 @@ def _loops(order: Sequence[int | StepLoop], indent: str) -> Iterator[str]:
 
 
 def explain(
-    program: Program, target: Target, kernels: Sequence[KernelReport], decisions: Sequence[Decision]
+    program: Program,
+    target: Target,
+    kernels: Sequence[KernelReport],
+    decisions: Sequence[Decision],
+    record: str = "",
 ) -> str:
     """Return the report on a program as text."""
     pairs = zip(program.input_names, program.inputs, strict=True)
@@ -97,7 +101,8 @@ def explain(
         f"target {target}, {len(kernels)} kernel{'s' * (len(kernels) != 1)}",
     ]
     lines += _loops(program.order, "")
-    lines += [f"decided {decision}" for decision in decisions]
+    lines += [f"record {record}"] * bool(record)
+    lines += pasteable(decisions)
     for number, kernel in enumerate(kernels):
         reasons: dict[str, list[str]] = {}
         for rule, why in kernel.declined.items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -60,6 +61,7 @@ class _Opener:
     declined: Collection[object] | None
     known: dict[Any, Stage] = attrs.Factory(dict)
     requirements: dict[Requirement, None] = attrs.Factory(dict)
+    names: collections.Counter[str] = attrs.Factory(collections.Counter)
 
     def graph(self, graph: Graph, inputs: Sequence[Stage], depth: int) -> list[Stage]:
         """Open a graph that lies in `depth` loops, with `inputs` if any in place of its own."""
@@ -102,7 +104,13 @@ class _Opener:
             return stage
         stage = renumbered(stage)
         meaning = attrs.astuple(stage, recurse=False, filter=_MEANING)
-        return self.known.setdefault(meaning, stage)
+        if meaning not in self.known:
+            # Decisions go by these names, which must not depend on what becomes of other stages.
+            self.names[stage.name] += 1
+            count = self.names[stage.name]
+            name = f"{stage.name}.{count}"
+            self.known[meaning] = stage if count == 1 else attrs.evolve(stage, name=name)
+        return self.known[meaning]
 
     def _loop(self, loop: LoopDefinition, operands: Sequence[Stage], depth: int) -> list[Stage]:
         body, count, name = loop.body, loop.count, loop.body.name

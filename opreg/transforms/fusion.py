@@ -19,7 +19,7 @@ from opreg.ir.recurrence import Member, Recurrence
 from opreg.ir.stages import Compute, Defined, Scan, Scatter, Stage
 from opreg.ir.tensor_loops import Opaque, blocks
 from opreg.transforms import access
-from opreg.transforms.decisions import Decisions
+from opreg.transforms.decisions import Decisions, storing
 from opreg.transforms.prologues import is_prologue
 
 _MOST_STAGES = 12
@@ -82,7 +82,9 @@ def fuse(
             and is_prologue(stage, first.stages[0], decisions)
         ):
             first.prologue = stage
-        elif first is None or not together or not _join(first, stage, readers[stage], costs[stage]):
+        elif not (
+            first and together and _join(first, stage, readers[stage], costs[stage], decisions)
+        ):
             closed = not isinstance(stage, Compute | Scan) or access.is_contraction(stage)
             first = Group({stage: _free_dimensions(stage)}, len(groups), closed)
             groups.append(first)
@@ -111,7 +113,9 @@ def _free_dimensions(stage: Stage) -> tuple[int, ...]:
     return tuple(d for d, extent in enumerate(stage.shape) if extent != 1 and d != along)
 
 
-def _join(group: Group, stage: Stage, readers: Sequence[Stage], cost: int) -> bool:
+def _join(
+    group: Group, stage: Stage, readers: Sequence[Stage], cost: int, decisions: Decisions
+) -> bool:
     if group.closed or len(group.shared) >= _MOST_STAGES or not isinstance(stage, Compute | Scan):
         return False
     if isinstance(stage, Compute) and stage.apart:
@@ -129,15 +133,25 @@ def _join(group: Group, stage: Stage, readers: Sequence[Stage], cost: int) -> bo
         plain = all(type(s) is Compute and not s.is_reduction for s in group.shared)
         if not plain or any(len(dims) != len(_free_dimensions(s)) for s, dims in shared.items()):
             return False
-        group.closed = True
+        against = ""
     else:
         shared = _without_narrow_tail(shared)
         narrowed = len(shared[stage]) < len(matches)
         if narrowed and cost * 8 < max(map(stages.work, group.shared)):
+            against = "it is too small for its readers to give up an axis"
+        else:
+            against = "" if _tiles_well(shared) else "tiles would be too few, large or narrow"
+        if against and not shared[stage]:  # one tile is no fusion at all
             return False
-        if not _tiles_well(shared):
-            return False
-    group.shared = shared
+    apart = storing(dim.estimate(stage.nbytes))
+    options, costs = ("fused", "apart"), (2 * apart if against else 0.0, apart)
+    why, default = against or "its readers can take it a tile at a time", options[bool(against)]
+    if (
+        decisions.choose("fuse", stage, options, default, why, costs=costs, beside=readers)
+        != "fused"
+    ):
+        return False
+    group.shared, group.closed = shared, access.is_contraction(stage)
     return True
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import attrs
 
@@ -13,8 +13,11 @@ from opreg.ir.bounds import guarded, is_safe
 from opreg.ir.rounding import multiply_add, reproducible
 from opreg.ir.stages import Compute, Defined, Scatter, Stage
 from opreg.ir.tensor_loops import Opaque, depths
+from opreg.transforms.decisions import Decisions, computing, storing
 
 _LARGEST_BODY = 320  # nodes; the cap keeps compile time linear in the length of a chain
+_LARGEST_ASKED = 4 * _LARGEST_BODY  # for a decision that overrides the default
+_GATHER = 16  # the cost of a read at a place that data picks
 _LARGEST_CHAIN = 32  # nodes; small, since a joined chain is inlined whole or not at all
 _CHEAP = 2  # arithmetic that costs less to repeat than to store
 _CHEAP_REPEATS = 3.5
@@ -22,9 +25,27 @@ _STEPS = 16  # a guess at how often a loop would repeat what is inlined into it
 _GUARDED_REPEATS = 50  # beyond this, padding is stored once rather than tested at every read
 
 
-def inline(outputs: Sequence[Stage]) -> list[Stage]:
+def inline(outputs: Sequence[Stage], decisions: Decisions) -> list[Stage]:
     """Return `outputs` over only the stages worth storing."""
-    outputs = _joined_chains(outputs)
+    outputs = _joined_chains(outputs, lambda stage: decisions.asks("inline", "stored", stage))
+    return _without(outputs, lambda stage, users: _is_chosen(stage, users, decisions))
+
+
+def inline_again(outputs: Sequence[Stage], decisions: Decisions) -> list[Stage]:
+    """Inline what later passes have added or made cheap, but nothing that was stored on purpose."""
+    held = {d.stages[0] for d in decisions.departures if (d.kind, d.value) == ("inline", "stored")}
+
+    def pays(stage: Compute, users: Mapping[Stage, int]) -> bool:
+        size, evaluations = _measured(stage, users)
+        return stage.name not in held and _pays(stage, size, evaluations)
+
+    return _without(_joined_chains(outputs, lambda stage: stage.name in held), pays)
+
+
+def _without(
+    outputs: Sequence[Stage], is_inlined: Callable[[Compute, Mapping[Stage, int]], bool]
+) -> list[Stage]:
+    """Inline the stages that pass a test, which is told how often each of their users runs."""
     order, kept = stages.in_order(outputs), set(outputs)
     current: dict[Stage, Stage] = {}  # each stored stage, with what has been inlined into it
     readers: dict[Stage, dict[Stage, None]] = {stage: {} for stage in order}
@@ -33,7 +54,8 @@ def inline(outputs: Sequence[Stage]) -> list[Stage]:
     for stage in reversed(order):
         users = {user: current[user] for user in readers[stage] if stage in current[user].sources}
         runs = {state: _STEPS ** (depth[user] - depth[stage]) for user, state in users.items()}
-        if stage not in kept and isinstance(stage, Compute) and _pays(stage, runs):
+        free = isinstance(stage, Compute) and stage not in kept and _may_inline(stage, runs)
+        if isinstance(stage, Compute) and free and is_inlined(stage, runs):
             for user, state in users.items():
                 current[user] = _inlined(stage, state, repeated=len(users) > 1)
         else:
@@ -47,7 +69,7 @@ def inline(outputs: Sequence[Stage]) -> list[Stage]:
     return [moved[output] for output in outputs]
 
 
-def _joined_chains(outputs: Sequence[Stage]) -> list[Stage]:
+def _joined_chains(outputs: Sequence[Stage], is_held: Callable[[Stage], bool]) -> list[Stage]:
     """Join runs of small elementwise stages that are each read once.
 
     Going from producer to consumer, this rebuilds only the consumer's own few nodes, where
@@ -65,7 +87,7 @@ def _joined_chains(outputs: Sequence[Stage]) -> list[Stage]:
                 producer = moved[source]
                 if not isinstance(producer, Compute) or producer.stored or source in kept:
                     continue
-                if depth[source] != depth[stage]:
+                if depth[source] != depth[stage] or is_held(source):
                     continue
                 # One loop would run at each step of the other, and share its counter if both come
                 # from one definition.
@@ -92,25 +114,52 @@ def _joined(body: ir.Node, read: ir.Node, value: ir.Node) -> ir.Node:
     return ir.rewrite([body], rule, {read: value})[0]
 
 
-def _pays(stage: Compute, users: Mapping[Stage, int]) -> bool:
-    if stage.is_reduction or stage.stored or any(isinstance(user, Opaque) for user in users):
+def _may_inline(stage: Compute, users: Mapping[Stage, int]) -> bool:
+    opaque = any(isinstance(user, Opaque) for user in users)
+    return not (stage.is_reduction or stage.stored or stage.has_inner_loops or opaque)
+
+
+def _is_chosen(stage: Compute, users: Mapping[Stage, int], decisions: Decisions) -> bool:
+    size, evaluations = _measured(stage, users)
+    if size > _LARGEST_ASKED:
         return False
-    if stage.has_inner_loops:
-        return False
-    if not stage.loads and not stage.body.axes and not stage.body.args:
-        return True
+    pays, count = _pays(stage, size, evaluations), max(dim.estimate(stage.size), 1)
+    work = cost.arithmetic(stage.body)
+    plain = _is_constant(stage) or (stage.body.op == "load" and evaluations <= count)
+    if pays and plain and not decisions.asks("inline", "stored", stage):
+        return True  # it is too obvious to list
+    each = work + sum(_GATHER if any(i.reads for i in n.args[1:]) else 1 for n in stage.loads)
+    stored = computing(count * (each + 1) + evaluations) + storing(dim.estimate(stage.nbytes))
+    why = f"{work} operation{'s' * (work != 1)}, needed {evaluations / count:.3g}x"
+    options, costs = ("inlined", "stored"), (computing(evaluations * each), stored)
+    default = options[not pays]
+    chosen = decisions.choose("inline", stage, options, default, why, costs=costs, beside=users)
+    return chosen == "inlined"
+
+
+def _is_constant(stage: Compute) -> bool:
+    return not stage.loads and not stage.body.axes and not stage.body.args
+
+
+def _measured(stage: Compute, users: Mapping[Stage, int]) -> tuple[int, int]:
+    """Return the nodes of the largest body that inlining would make, and the evaluations in all."""
     nodes = list(ir.walk(stage.body))
     small_view = stage.body.op == "load" and len(nodes) <= 8 + len(stage.axes) * 4
-    evaluations = 0
+    largest = evaluations = 0
     for user, runs in users.items():
         assert isinstance(user, Defined)
         reads = [load for load in user.loads if load.data is stage]
-        if not small_view:
+        if not small_view and not _is_constant(stage):
             size = sum(1 for _ in ir.walk(*user.expressions))
-            if size + len(reads) * sum(n.reads for n in nodes) > _LARGEST_BODY + 8 * len(reads):
-                return False
+            largest = max(largest, size + len(reads) * (sum(n.reads for n in nodes) - 8))
         evaluations += runs * sum(_evaluations(load, user) for load in reads)
-    repeats = evaluations / max(dim.estimate(stage.size), 1)
+    return largest, evaluations
+
+
+def _pays(stage: Compute, size: int, evaluations: int) -> bool:
+    if _is_constant(stage) or size > _LARGEST_BODY:
+        return _is_constant(stage)
+    nodes, repeats = list(ir.walk(stage.body)), evaluations / max(dim.estimate(stage.size), 1)
     work = cost.arithmetic(stage.body)
     if repeats <= 1.25:
         return True

@@ -16,6 +16,7 @@ from opreg.ir.stages import Compute, Stage, Table
 from opreg.ir.tabulate import is_known, tabulate
 from opreg.ir.tensor_loops import Opaque, TensorLoop, tokens
 from opreg.transforms import access
+from opreg.transforms.decisions import Decisions
 
 _TABLE_POINTS = 1 << 16  # a constant may grow to this size, or to twice what it is made from
 _TINY_REDUCTION = 4
@@ -95,7 +96,7 @@ def share_reductions(outputs: Sequence[Stage]) -> list[Stage]:
     return stages.transform(outputs, share)
 
 
-def unroll_windows(outputs: Sequence[Stage]) -> list[Stage]:
+def unroll_windows(outputs: Sequence[Stage], decisions: Decisions) -> list[Stage]:
     """Write out reductions over a few points, which makes them plain stencils."""
 
     def unroll(stage: Stage) -> Stage:
@@ -114,10 +115,13 @@ def unroll_windows(outputs: Sequence[Stage]) -> list[Stage]:
         )
         if isinstance(count, dim.Dim) or count > (_LARGEST_WINDOW if slides else _TINY_REDUCTION):
             return stage
-        if count > _TINY_REDUCTION and _reuses_much(stage):
-            return stage
         if count > 1 and count * sum(n.reads for n in ir.walk(stage.value)) > _UNROLLED_NODES:
             return stage
+        if count > _TINY_REDUCTION:
+            options, tiled = ("unrolled", "looped"), _reuses_much(stage)
+            why = "it meets many filters" if tiled else f"it has {count} terms"
+            if decisions.choose("taps", stage, options, options[tiled], why) == "looped":
+                return stage
         points = itertools.product(*[map(ir.const, range(axis.extent)) for axis in inner])
         places = [dict(zip(inner, point, strict=True)) for point in points]
         terms = [ir.rewrite([stage.value], _with_constants, place)[0] for place in places]

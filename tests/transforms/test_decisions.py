@@ -1,11 +1,14 @@
 """Choices of structure are shown, can be overridden, and change no result."""
 
+import ast
+import re
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import opreg
-from opreg import Spec, Target, ops
+from opreg import Spec, Target, dsl, ops
 from opreg.api.dispatch import compile_with
 from opreg.compiler.options import Options
 from opreg.errors import ScheduleError
@@ -31,7 +34,7 @@ def test_a_name_beats_a_kind_which_beats_the_default():
 def test_a_decision_is_explained_from_the_cache_too(compiles):
     first, second = (opreg.compile(squashed_product, *SPECS) for _ in range(2))
     assert len(compiles) == 1 and first.decisions == second.decisions
-    assert "= in blocks (default: it is large" in second.explain()
+    assert '"in blocks",  # or "stored" (default: it is large' in second.explain()
 
 
 def test_an_override_changes_the_kernels_and_not_the_result(rng):
@@ -43,3 +46,55 @@ def test_an_override_changes_the_kernels_and_not_the_result(rng):
         assert_allclose(exe(a, b), np.tanh(a.astype(float)) @ b, atol=2e-4)
         counts.append(len(exe.kernels))
     assert counts[1] == counts[0] + 1
+
+
+@opreg.register
+def glow(x):
+    shape, k = (x.shape[0] - 4, *x.shape[1:]), dsl.reduce_axis(5)
+    bright = dsl.compute(x.shape, lambda *at: dsl.tanh(x[at]), name="bright")
+    halo = dsl.compute(shape, lambda i, j, c: dsl.sum(bright[i + k, j, c], axis=k), name="halo")
+    return dsl.compute((3, *shape[:2]), lambda c, i, j: halo[i, j, c] * x[i, j, c], name="lit")
+
+
+@pytest.mark.parametrize(
+    "pins",
+    [
+        {"inline:bright": "inlined"},
+        {"inline": "stored", "fuse": "apart", "rule": "tiled"},
+        {"layout:bright": "axes 2 0 1", "taps:halo": "looped", "layout:halo": "axes 0 2 1"},
+        {"vectors:bright": 1, "fuse:bright": "apart"},
+    ],
+    ids=lambda pins: next(iter(pins)),
+)
+@pytest.mark.filterwarnings("error")
+def test_pins_change_the_code_and_not_the_result_and_explain_pastes_back(pins, rng):
+    x = rng.standard_normal((20, 70, 3), "float32")
+    pinned = opreg.jit(glow, decisions=pins).compiled(x)
+    halo = sum(np.tanh(x[k : k + 16].astype(float)) for k in range(5))
+    assert_allclose(pinned(x), (halo * x[:16]).transpose(2, 0, 1), atol=1e-5)
+    text = re.search(r"^decisions=(\{.*?^\})", pinned.explain(), re.M | re.S)[1]
+    pasted = opreg.compile(glow, x, decisions=ast.literal_eval(text))
+    code = lambda exe: [step.code.data for step in exe.program.steps]
+    assert pasted.kernels[0].knobs["vectors"] == pins.get("vectors:bright", 4)
+    assert code(pasted) == code(pinned) != code(opreg.compile(glow, x))
+
+
+def test_every_tile_of_a_product_gives_the_product(rng):
+    a, b = rng.standard_normal((5, 130), "float32"), rng.standard_normal((70, 130), "float32")
+    (tile,) = [d for d in opreg.compile(lambda a, b: a @ b.T, a, b).decisions if d.kind == "tile"]
+    for option in {o[:6] + o[-4:]: o for o in tile.options}.values():
+        exe = opreg.compile(lambda a, b: a @ b.T, a, b, decisions={tile.name: option})
+        assert_allclose(exe(a, b), a.astype(float) @ b.T, atol=1e-4)
+
+
+def test_a_pin_that_cannot_be_heeded_is_an_error_or_a_warning():
+    spec = Spec((20, 70, 3))
+    with pytest.raises(opreg.AttrError, match="takes a dict"):
+        opreg.jit(glow, decisions=["inline"])
+    for name in ("inline:bright", "vectors:lit"):
+        with pytest.raises(ScheduleError, match=f"'{name}' takes one of"):
+            opreg.compile(glow, spec, decisions={name: 3})
+    with pytest.warns(UserWarning, match="did you mean 'inline:bright'"):
+        opreg.compile(glow, spec, decisions={"inline:brihgt": "stored"})
+    with pytest.warns(UserWarning, match="did you mean 'stored'"):
+        opreg.compile(glow, spec, decisions={"inline": "store"})

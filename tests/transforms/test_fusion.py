@@ -69,4 +69,7 @@ def test_equal_scans_of_different_operators_run_once():
     twin, x = opreg.register(ops.cumsum.compute, attrs=ops.cumsum.attrs, name="twin"), np.arange(9)
     exe = opreg.compile(lambda x: ops.cumsum(x) * twin(x) - twin(x, reverse=True), x)
     assert_array_equal(exe(x), x.cumsum() ** 2 - x[::-1].cumsum()[::-1])
-    assert sum(stage == "cumsum" for kernel in exe.kernels for stage in kernel.stages) == 2
+    assert (
+        sum(stage in ("cumsum", "cumsum.2") for kernel in exe.kernels for stage in kernel.stages)
+        == 2
+    )

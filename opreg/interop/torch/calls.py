@@ -34,7 +34,6 @@ from opreg.runtime.decision import Decision
 from opreg.runtime.executable import trimmed
 from opreg.spec import Spec
 from opreg.target import Target
-from opreg.transforms.decisions import Decisions
 
 _editions = itertools.count(1)
 
@@ -139,10 +138,10 @@ class Calls:
 
     def residuals(self, fn: Callable[..., Any], arguments: Any, variant: Any) -> list[Decision]:
         """Return the decisions on what a call would save for the gradients that it needs."""
-        decisions, leaves = Decisions(), optree.tree_leaves(arguments)
+        leaves = optree.tree_leaves(arguments)
         if wanted := tuple(k for k, x in enumerate(leaves) if getattr(x, "requires_grad", False)):
-            self.function(fn, arguments, variant).residuals(wanted, decisions)
-        return decisions.made
+            return self.function(fn, arguments, variant).residuals(wanted)[1]
+        return []
 
     def _target(self, leaves: Sequence[Any]) -> Target:
         tensors = list(filter(torch.is_tensor, leaves))

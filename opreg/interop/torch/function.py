@@ -19,11 +19,14 @@ from opreg.dim import Dim
 from opreg.errors import DTypeError, OpregError, ShapeError, blaming
 from opreg.graph.tracing import Graph, Planner
 from opreg.interop.torch import extents
+from opreg.records import functions, library
+from opreg.records.record import RESIDUALS
 from opreg.registry.call import plan as plan_call
 from opreg.registry.names import is_built_in
 from opreg.runtime import arrays, views
 from opreg.runtime.compiled import remember
 from opreg.runtime.cpu import native
+from opreg.runtime.decision import Decision
 from opreg.runtime.executable import Executable
 from opreg.runtime.platforms import platform_of
 from opreg.runtime.program import Plan
@@ -31,6 +34,7 @@ from opreg.spec import Spec
 from opreg.target import Target
 from opreg.transforms import backward, whole_graphs
 from opreg.transforms.decisions import Decisions
+from opreg.transforms.flatten import flatten
 from opreg.transforms.saving import Saving, plan_saving
 from opreg.transforms.whole_graphs import Axes
 
@@ -298,7 +302,7 @@ class Function:
 
     def _with_residuals(self, wanted: Numbers) -> Function:
         if ("save", wanted) not in self._derived:
-            plan = self.residuals(wanted, Decisions())
+            plan = self.residuals(wanted)[0]
             if plan is None or not plan.residuals:
                 return self._derived.setdefault(("save", wanted), self)
 
@@ -308,13 +312,18 @@ class Function:
             self._derive("save", wanted, trace, self.specs)
         return self._derived["save", wanted]
 
-    def residuals(self, wanted: Numbers, decisions: Decisions) -> Saving | None:
-        """Return what to save beside inputs and outputs, if that is done on this target."""
+    def residuals(self, wanted: Numbers) -> tuple[Saving | None, list[Decision]]:
+        """Return what to save beside inputs and outputs, if that is done here, and why."""
         if self.floats and platform_of(self.target).native:
             # An error is for the backward pass to raise, if there is one.
             with contextlib.suppress(OpregError), compiling():
-                return plan_saving(self.graph, self.target, wanted, self.floats, decisions)
-        return None
+                pins, opened = self.known.decisions, flatten(self.graph, self.target, None)[0]
+                tiers = library.tiers(self.known.logs)
+                tuned = functions.tuned(opened, self.target, RESIDUALS, pins, tiers)[0]
+                decisions = Decisions(pins, tuned)
+                plan = plan_saving(self.graph, self.target, wanted, self.floats, decisions)
+                return plan, decisions.made
+        return None, []
 
     def mapped(self, axes: Axes) -> Function:
         """Return the function of tensors that have a batch at `axes`. Its results have it first."""

@@ -41,13 +41,13 @@ def prepare(outputs: Sequence[Stage], machine: Cpu, decisions: Decisions) -> lis
     steps: dict[str, Callable[[Sequence[Stage]], list[Stage]]] = {
         "put_batch_last": recurrence.put_batch_last,
         "group_rows": lambda outputs: routing.group_rows(outputs, decisions),
-        "orient": lambda outputs: orientation.orient(outputs, machine),
+        "orient": lambda outputs: orientation.orient(outputs, machine, decisions),
         "mask_operands": borders.mask_operands,
         "use_dot_products": lambda outputs: dot_products.use_dot_products(
             outputs, machine, decisions
         ),
         "store_windows": windows.store_windows,
-        "pack_operands": lambda outputs: packing.pack_operands(outputs, machine),
+        "pack_operands": lambda outputs: packing.pack_operands(outputs, machine, decisions),
         "split_long_reductions": reductions.split_long_reductions,
         "privatise": scatter.privatise,
         "narrow": narrowing.narrow,

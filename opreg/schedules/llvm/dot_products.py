@@ -29,7 +29,7 @@ from opreg.schedules.llvm.multiplicands import (
 from opreg.schedules.machine import Cpu
 from opreg.transforms import access
 from opreg.transforms.decisions import Decisions
-from opreg.transforms.inline import inline
+from opreg.transforms.inline import inline_again
 
 _SHORTEST_CHUNK = 64
 
@@ -44,9 +44,8 @@ def use_dot_products(outputs: Sequence[Stage], machine: Cpu, decisions: Decision
         return words
 
     results = stages.transform(outputs, step)
-    return (
-        results if results == list(outputs) else inline(results)
-    )  # so that a core is read in place
+    # So that a core is read in place.
+    return results if results == list(outputs) else inline_again(results, decisions)
 
 
 def _over_words(stage: Stage, machine: Cpu) -> Stage:

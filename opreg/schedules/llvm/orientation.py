@@ -20,6 +20,7 @@ from opreg.ir.stages import Compute, Defined, Scan, Scatter, Stage
 from opreg.ir.tabulate import is_known
 from opreg.schedules.machine import Cpu
 from opreg.transforms import access
+from opreg.transforms.decisions import Decisions
 
 T = TypeVar("T")
 D = TypeVar("D", bound=Defined)
@@ -33,10 +34,19 @@ _MOST_FIELDS = 8
 _MOST_SHUFFLED = 2  # a stride that costs less to shuffle than to copy away
 
 
-def orient(outputs: Sequence[Stage], machine: Cpu) -> list[Stage]:
+def orient(outputs: Sequence[Stage], machine: Cpu, decisions: Decisions) -> list[Stage]:
     """Return `outputs`, computed through tensors whose axes are in a faster order."""
     transposer = _Transposer(machine.lanes("float32"))
-    return stages.transform(outputs, transposer.visit)
+
+    def step(stage: Stage) -> Stage:
+        turned, options = transposer.visit(stage), ("transposed", "as written")
+        if turned is stage:
+            return stage
+        why = "its vectors would cut across memory"
+        chosen = decisions.choose("orient", stage, options, "transposed", why)
+        return turned if chosen == "transposed" else stage
+
+    return stages.transform(outputs, step)
 
 
 def _to_end(items: Sequence[T], position: int) -> tuple[T, ...]:

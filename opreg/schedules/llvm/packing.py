@@ -16,6 +16,7 @@ from opreg.schedules.llvm import inner_products, tiling
 from opreg.schedules.llvm import register_tiles as tiles
 from opreg.schedules.machine import Cpu
 from opreg.transforms import access, masks
+from opreg.transforms.decisions import Decisions, computing
 
 # Costs in multiply-adds of one element.
 _PACKING = 24
@@ -27,10 +28,11 @@ _LINE = 64
 _FOLLOWED = 512  # elements; the longest stride that a prefetcher follows
 _WORTH_SKIPPING = 0.9  # the share of terms that pass a test, below which it becomes loop bounds
 _MOST_TESTED = 1 << 16
+_RIVAL = 2.5  # the dearest tile that is offered, against the cheapest
 _ROW_PANEL = 8  # rows that one vector copies
 
 
-def pack_operands(outputs: Sequence[Stage], machine: Cpu) -> list[Stage]:
+def pack_operands(outputs: Sequence[Stage], machine: Cpu, decisions: Decisions) -> list[Stage]:
     """Give each contraction a stage whose last two axes are its rows and its columns."""
     order = stages.in_order(outputs)
     readers, moved = stages.readers(order), dict[Stage, Stage]()
@@ -39,7 +41,7 @@ def pack_operands(outputs: Sequence[Stage], machine: Cpu) -> list[Stage]:
         if access.is_contraction(stage):
             assert isinstance(stage, Compute) and isinstance(current, Compute)
             along = _written_along(stage, () if stage in outputs else readers[stage])
-            moved[stage] = _packed(machine, current, along)
+            moved[stage] = _arranged(machine, current, along, decisions)
     return [moved[output] for output in outputs]
 
 
@@ -54,13 +56,32 @@ def _written_along(stage: Compute, readers: Sequence[Stage]) -> Node:
     return own[-1]
 
 
-def _packed(machine: Cpu, stage: Compute, along: Node) -> Compute:
+def _arranged(machine: Cpu, stage: Compute, along: Node, decisions: Decisions) -> Compute:
+    """Decide a tile's rows and columns, and how wide it is or whether it runs in depth."""
     pairs = list(access.contraction_pairs(stage))[::-1]
-    options = [(*pair, *_best_panel(machine, stage, *pair, along)) for pair in pairs]
-    row, column, panel, price = min(options, key=lambda option: option[-1])
+    prices: dict[tuple[Node, Node, int | None], float] = {}
     for pair in pairs:
-        if inner_products.price(machine, stage, *pair) < price:
-            return inner_products.in_lanes(machine, stage, *pair)
+        prices |= {(*pair, k): v for k, v in _panel_prices(machine, stage, *pair, along).items()}
+    best = min(prices, key=prices.__getitem__)
+    prices |= {(*pair, None): inner_products.price(machine, stage, *pair) for pair in pairs}
+    best = next(((*pair, None) for pair in pairs if prices[(*pair, None)] < prices[best]), best)
+
+    def name(row: Node, column: Node, panel: int | None) -> str:
+        axes = f"{stage.axes.index(row)} by {stage.axes.index(column)}"
+        return f"{axes}, {panel} wide" if panel else f"{axes}, in depth"
+
+    rivals = {name(*tile): tile for tile in prices if prices[tile] <= _RIVAL * prices[best]}
+    if len(rivals) > 1:
+        costs = [computing(prices[tile]) for tile in rivals.values()]
+        why = "it is the cheapest, with its copies"
+        best = rivals[decisions.choose("tile", stage, list(rivals), name(*best), why, costs=costs)]
+    row, column, panel = best
+    if panel is None:
+        return inner_products.in_lanes(machine, stage, row, column)
+    return _packed(machine, stage, row, column, panel)
+
+
+def _packed(machine: Cpu, stage: Compute, row: Node, column: Node, panel: int) -> Compute:
     tests, term = access.masked_term(stage)
     skipped = [test for test in _skippable(stage) if test.axes.isdisjoint((row, column))]
     outside = [test for test in ir.conjuncts(tests) if test.axes.isdisjoint(stage.inner_axes)]
@@ -109,10 +130,10 @@ def _inner_order(stage: Compute, tests: Node) -> list[Node]:
     return [*sorted(inner, key=lambda a: (a not in tests.axes, tiling.extent(a))), last]
 
 
-def _best_panel(
+def _panel_prices(
     machine: Cpu, stage: Compute, row: Node, column: Node, along: Node
-) -> tuple[int, float]:
-    """Return the best width of panel for these rows and columns, and the price of the whole."""
+) -> dict[int, float]:
+    """Return the price of the whole with these rows and columns, for each width of panel."""
     work, prices = float(stages.work(stage)), {}
     for test in _skippable(stage)[::2]:  # most come in pairs, one for each end
         work *= _WORTH_SKIPPING if test.axes.isdisjoint((row, column)) else 1
@@ -122,15 +143,14 @@ def _best_panel(
             if not (is_known(operand) or _is_hoisted(stage, operand)):
                 copied = _copied(stage, operand, column, panel)
                 prices[panel] += _PACKING * copied
-    panel = min(prices, key=prices.__getitem__)
+    rows = 0
     for operand in tiles.operands(stage.value, row, column):
         if not (is_known(operand) or _is_hoisted(stage, operand)):
-            prices[panel] += (
-                _PACKING * tiles.size_of(operand) * _needs_rows(machine, stage, operand, row)
-            )
+            rows += _PACKING * tiles.size_of(operand) * _needs_rows(machine, stage, operand, row)
     in_squares = row is along and tiling.extent(column) >= machine.lanes(stage.dtype)
     stores = 0 if column is along else 1 if in_squares else 2
-    return panel, prices[panel] + stores * _TRANSPOSED_STORE * dim.estimate(stage.size)
+    more = rows + stores * _TRANSPOSED_STORE * dim.estimate(stage.size)
+    return {panel: price + more for panel, price in prices.items()}
 
 
 def _is_hoisted(stage: Compute, operand: Node) -> bool:

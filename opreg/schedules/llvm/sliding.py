@@ -34,7 +34,7 @@ def sliding_window(s: Scheduler) -> str:
         )
         outer = stage.axes[: pipeline.depth + 1]
         nest = {axis: loop for axis, loop in nest.items() if axis not in outer}
-        axis = tiling.vector_axis(s, stage, without=outer)
+        axis = tiling.chosen_axis(s, stage, without=outer)
         tiling.vectorize_stage(s, stage, nest, axis, width)
         if above is not None and stage in kernel.outputs and axis is not None:
             steps.stream(s, nest[axis], above)

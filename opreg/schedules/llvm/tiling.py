@@ -22,6 +22,7 @@ Nest = dict[Node, Any]  # a stage's loops by axis
 SHORT = 4  # an axis this short is unrolled inside the vector loop, and its stride is a shuffle
 _FEW_STREAMS, _STREAMS = 8, 32
 _WIDEST_WINDOW = 33
+_RIVAL = 3  # the dearest axis that is offered, against the cheapest
 _LIGHT = 8
 _COSTLY = 48
 _INTERLEAVED = 128
@@ -56,10 +57,25 @@ def runs_in_lanes(s: Scheduler, scan: Scan) -> bool:
 
 def vector_axis(s: Scheduler, stage: Defined, without: Collection[Node] = ()) -> Node | None:
     """Return the axis along which vectors of `stage` move through memory most cheaply."""
+    prices = _axis_prices(s, stage, without)
+    return min(prices, key=prices.__getitem__, default=None)
+
+
+def chosen_axis(s: Scheduler, stage: Defined, without: Collection[Node] = ()) -> Node | None:
+    """Return the same, but by a knob where other axes come near it in a stage that matters."""
+    prices, axes = _axis_prices(s, stage, without), (*stage.axes, *stage.inner_axes)
+    ranked = sorted(prices, key=prices.__getitem__)
+    rivals = [axes.index(axis) for axis in ranked if prices[axis] <= _RIVAL * prices[ranked[0]]]
+    if len(rivals) < 2 or stages.work(stage) * 8 < max(map(stages.work, s.kernel.stages)):
+        return next(iter(ranked), None)
+    return axes[s.knob(f"axis{s.kernel.stages.index(stage)}", rivals)]
+
+
+def _axis_prices(s: Scheduler, stage: Defined, without: Collection[Node]) -> dict[Node, float]:
     options = [*stage.axes, *stage.inner_axes]
     if isinstance(stage, Scan):
         if stage.axes[stage.along] not in without and runs_in_lanes(s, stage):
-            return stage.axes[stage.along]
+            return {stage.axes[stage.along]: 0}
         options.remove(stage.axes[stage.along])
     elif isinstance(stage, Compute) and stage.is_reduction and stage.value.op == "select":
         # Lanes must agree on the length of a loop that data cuts short.
@@ -86,7 +102,7 @@ def vector_axis(s: Scheduler, stage: Defined, without: Collection[Node] = ()) ->
             moves += 1.5 * access_cost(own, axis) / (1 if depth < 4 else 2)
         return (moves + work) * vectors * lanes / count
 
-    return min((a for a in reversed(options) if a not in without), key=price, default=None)
+    return {axis: price(axis) for axis in reversed(options) if axis not in without}
 
 
 def widest_lanes(s: Scheduler, stage: Defined, axis: Node | None = None) -> int:
@@ -296,7 +312,7 @@ def streaming_from(s: Scheduler) -> int | None:
 
 def tile_and_vectorize(s: Scheduler, sizes: Mapping[Node, int] | None = None) -> None:
     """The usual schedule: tiles shared between threads, and in each, every stage vectorised."""
-    vectors = {stage: vector_axis(s, stage) for stage in s.kernel.stages}
+    vectors = {stage: chosen_axis(s, stage) for stage in s.kernel.stages}
     width = s.knob("vectors", [1, 2, 4, 8], 4)
     tiles, nests = tile_together(s, sizes or tile_sizes(s, vectors))
     above = streaming_from(s)

@@ -22,7 +22,7 @@ def test_a_deep_product_is_saved_and_can_be_differentiated_twice():
     x, a, b = tensors = leaves((64, 200), (200, 160), (160, 8), dtype=torch.float64)
     fn = opreg.jit(lambda x, a, b: ops.tanh(x @ a / 16) @ b)
     assert (64, 160) in shapes_saved(fn(*tensors))
-    assert "decided residual:matmul = saved" in fn.compiled(*tensors).explain()
+    assert '"residual:matmul": "saved",' in fn.compiled(*tensors).explain()
     found = []
     for y in (fn(*tensors), torch.tanh(x @ a / 16) @ b):
         first = torch.autograd.grad(y.square().sum(), tensors, create_graph=True)
