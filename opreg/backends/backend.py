@@ -17,6 +17,7 @@ from opreg.schedules.context import Scheduler
 from opreg.target import Target
 from opreg.transforms.decisions import Decisions
 from opreg.transforms.kernel import Kernel
+from opreg.transforms.planes.model import PlaneModel
 
 # A rule schedules a kernel or declines it. One that serves several classes returns this one's name.
 Rule = Callable[[Scheduler], str | None]
@@ -58,14 +59,12 @@ class Backend(abc.ABC):
         loop_annotations: The keys that it heeds on a loop.
         fuses_prologues: Whether a contraction may compute its row operand a block at a time.
         keeps_rows: Whether a kernel may keep the latest rows of its intermediates in cache.
-        fuses_planes: Whether it has a rule for a kernel that visits a `Plane`.
     """
 
     rules: ClassVar[Sequence[Rule]]
     loop_annotations: ClassVar[tuple[str, ...]]
     fuses_prologues: ClassVar[bool] = False
     keeps_rows: ClassVar[bool] = False
-    fuses_planes: ClassVar[bool] = False
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -74,6 +73,11 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def machine(self) -> Any:
         """The model of the processor, which schedules see as `s.machine`."""
+
+    @property
+    def planes(self) -> PlaneModel | None:
+        """What its kernels that visit a `Plane` can do, if it has a rule for them."""
+        return None
 
     @abc.abstractmethod
     def device(self) -> tuple[str, str, int]:

@@ -10,9 +10,9 @@ import attrs
 import numpy as np
 
 from opreg import ir
-from opreg.backends.loop_passes import bounds_of, extreme
 from opreg.ir import Node, algebra, loops
 from opreg.ir.loops import Block, If, Loop, Statement, While
+from opreg.ir.runs import bounds_of, extreme
 from opreg.ir.tabulate import is_known, tabulate
 from opreg.transforms import piecewise
 

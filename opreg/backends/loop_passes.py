@@ -12,41 +12,10 @@ from opreg.errors import ScheduleError
 from opreg.ir import Node, algebra, loops
 from opreg.ir.bounds import guarded
 from opreg.ir.loops import Block, If, Loop, Statement, Store
+from opreg.ir.runs import bounds_of, extreme
 
 MOST_UNROLLED = 256
 _ENDLESS = 1 << 36
-
-
-def bounds_of(condition: Node, axis: Node) -> tuple[list[Node], list[Node]] | None:
-    """Return starts and stops of the run of `axis` on which a linear comparison holds."""
-    starts, stops = [], []
-    margins = algebra.margins(condition)
-    for margin in margins:
-        parts = algebra.linear(algebra.undivided(margin, axis), axis)
-        if parts is None or not parts[0].is_constant or not parts[0].offset:
-            return None
-        slope, rest = parts[0].offset, parts[1]
-        if any(algebra.interval(atom)[0] < -(1 << 60) for atom in rest.atoms()):
-            # An index from data may be anything: keep the sums below from wrapping around.
-            if len(rest.atoms()) > 1 or max(map(len, rest.terms)) > 1 or abs(slope) > 1:
-                return None
-            atom = next(iter(rest.atoms()))
-            tame = ir.apply("min", ir.apply("max", atom, ir.const(-(1 << 50))), ir.const(1 << 50))
-            rest = algebra.form(tame) * rest.terms[atom,] + rest.offset
-        edge = algebra.simplified(
-            ir.apply("floordiv", algebra.from_form(rest), ir.const(abs(slope)))
-        )
-        if slope > 0:
-            starts.append(algebra.from_form(-algebra.form(edge)))
-        else:
-            stops.append(algebra.from_form(algebra.form(edge) + 1))
-    return (starts, stops) if margins else None
-
-
-def extreme(op: str, first: Node, others: Sequence[Node]) -> Node:
-    for other in others:
-        first = algebra.simplified(ir.apply(op, first, other))
-    return first
 
 
 def tighten(block: Block) -> Block:

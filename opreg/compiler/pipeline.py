@@ -81,7 +81,7 @@ def _optimised(
             raise AllocationError(f"{stage.name!r} would have {stage.size:,} elements")
     if not options.fuse:
         return simplify.own_outputs(outputs)
-    planes = backend.fuses_planes and options.choices.scheduled
+    planes = backend.planes if options.choices.scheduled else None
     steps: dict[str, Callable[[Sequence[Stage]], list[Stage]]] = {
         "fold_constants": lambda outputs: simplify.own_outputs(simplify.fold_constants(outputs)),
         "bare_loop_operands": simplify.bare_loop_operands,
@@ -94,7 +94,9 @@ def _optimised(
         "inline": lambda outputs: inline(outputs, decisions),
         "share_reductions": simplify.share_reductions,
         "crop_members": crop_members,
-        "fuse_planes": (lambda outputs: fuse_planes(outputs, decisions)) if planes else list,
+        "fuse_planes": lambda outputs: (
+            fuse_planes(outputs, planes, decisions) if planes else list(outputs)
+        ),
         "split_divided_axes": simplify.split_divided_axes,
         "lay_out": lambda outputs: lay_out(outputs, decisions),
         "prepare": lambda outputs: (

@@ -21,7 +21,7 @@ from collections.abc import Collection, Iterable
 
 import attrs
 
-from opreg import ir
+from opreg import dtypes, ir
 from opreg.dim import Extent
 from opreg.ir import Node, algebra
 from opreg.ir.stages import Compute
@@ -30,6 +30,12 @@ from opreg.ir.stages import Compute
 @attrs.frozen(eq=False, repr=False)
 class InOrder(Compute):
     """A product whose terms are taken in order, so that it has the same bits in every program."""
+
+
+def half_of(value: Node) -> str | None:
+    """Return the half type that a float32 `value` is widened from, if it is."""
+    source = value.args[0].dtype if value.op == "cast" else None
+    return source if source in dtypes.HALVES and value.dtype == "float32" else None
 
 
 @attrs.frozen
@@ -60,6 +66,9 @@ class Plane:
         guarded: Whether that holds only in rows that are not wholly masked.
         rescaled: Whether all sinks share one pass, with sums that follow a running `max`.
         in_order: Whether another kernel computes the products too, and must get the same bits.
+        provisos: Conditions on one side's stored values, such as that a row's `max` is finite.
+            Where they all hold, so does what `mask` says, but for sums that are `rescaled`.
+        coarse: Whether its sums are rounded to a half type on their way to every result.
     """
 
     batch: tuple[Node, ...]
@@ -69,6 +78,8 @@ class Plane:
     guarded: bool = False
     rescaled: bool = False
     in_order: bool = False
+    provisos: tuple[Node, ...] = ()
+    coarse: bool = False
 
     @property
     def axes(self) -> tuple[Node, ...]:

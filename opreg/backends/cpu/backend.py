@@ -22,6 +22,7 @@ from opreg.schedules.machine import Cpu
 from opreg.transforms import loop_shapes
 from opreg.transforms.decisions import Decisions
 from opreg.transforms.kernel import Kernel
+from opreg.transforms.planes.model import PlaneModel
 
 
 class CpuBackend(Backend):
@@ -29,7 +30,7 @@ class CpuBackend(Backend):
     loop_annotations = (steps.LANES, steps.PREFETCH, steps.PREFETCH_NEXT, steps.STREAM)
     fuses_prologues = True
     keeps_rows = True
-    fuses_planes = True
+    planes = PlaneModel()
 
     @functools.cached_property
     def machine(self) -> Cpu:

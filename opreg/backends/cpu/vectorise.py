@@ -14,10 +14,10 @@ import attrs
 from opreg import dtypes, ir
 from opreg.backends import edges
 from opreg.backends.cpu import streaming
-from opreg.backends.loop_passes import extreme
 from opreg.dsl.expr import Expr
 from opreg.ir import Node, algebra, loops
 from opreg.ir.loops import Block, Buffer, If, Loop, Running, Statement, Store, Vector, While
+from opreg.ir.runs import extreme
 from opreg.schedules.machine import Cpu
 from opreg.transforms import access, piecewise
 

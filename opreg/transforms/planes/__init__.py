@@ -1,8 +1,8 @@
 """Fuses a contraction, the maps over its result and the reductions of those, a tile at a time.
 
 `regions` finds such stages, and `coordinates` puts them on the axes of one `ir.planes.Plane`.
-`grouping` shares them among kernels, with the help of `masks` and `rescaling`. If `costs` agrees,
-`kernels` then takes them out of the graph, so that no later pass sees them.
+`grouping` shares them among kernels, with the help of `masks`, `rescaling` and `halves`. If the
+target's `model` agrees, `kernels` then takes them out of the graph, and no later pass sees them.
 """
 
 from __future__ import annotations
@@ -15,13 +15,14 @@ from opreg.ir.planes import InOrder
 from opreg.ir.stages import Compute, Stage
 from opreg.transforms import simplify
 from opreg.transforms.decisions import Decisions
-from opreg.transforms.planes import coordinates, costs
+from opreg.transforms.planes import costs
 from opreg.transforms.planes.grouping import Grouping
 from opreg.transforms.planes.kernels import KernelBuilder
+from opreg.transforms.planes.model import PlaneModel
 from opreg.transforms.planes.regions import Region, StageGraph, Unsuited, is_product
 
 
-def fuse_planes(outputs: Sequence[Stage], decisions: Decisions) -> list[Stage]:
+def fuse_planes(outputs: Sequence[Stage], model: PlaneModel, decisions: Decisions) -> list[Stage]:
     """Return `outputs` with the planes that are better not stored made into kernels."""
     graph, tried = StageGraph(outputs), set[Stage]()
     least = 1 if decisions.asks("plane", "tiled") else costs.LEAST_PLANE
@@ -32,12 +33,13 @@ def fuse_planes(outputs: Sequence[Stage], decisions: Decisions) -> list[Stage]:
         region = Region.around(seed, graph)
         tried.update([seed, *region.products])
         try:
-            moved = _fused(region, decisions)
+            moved = _fused(region, model, decisions)
         except Unsuited:
             continue
         graph = StageGraph([moved[output] for output in graph.outputs])
         tried = {moved.get(stage, stage) for stage in tried}
-    if swaps := {k: v for s in graph.order if isinstance(s, InOrder) for k, v in _alone(s).items()}:
+    pinned = [stage for stage in graph.order if isinstance(stage, InOrder)]
+    if swaps := {old: new for stage in pinned for old, new in _alone(stage, model).items()}:
         moved = graph.replacing(swaps)
         graph = StageGraph([moved[output] for output in graph.outputs])
     if graph.outputs == list(outputs):
@@ -45,13 +47,13 @@ def fuse_planes(outputs: Sequence[Stage], decisions: Decisions) -> list[Stage]:
     return simplify.own_outputs(graph.outputs)
 
 
-def _alone(product: Compute) -> dict[Stage, Stage]:
+def _alone(product: Compute, model: PlaneModel) -> dict[Stage, Stage]:
     """Store a product by a plane's register tiles, since another kernel may reorder its terms."""
     if not is_product(product):  # it has been written out, which keeps the order too
         return {}
     region = Region(StageGraph([product]), (product,), frozenset(), ())
     try:
-        return _replacements(Grouping(region, *coordinates.placed(region)), Decisions())
+        return _replacements(Grouping(region, model), Decisions())
     except Unsuited:  # as it then is in every program
         return {}
 
@@ -60,7 +62,7 @@ def _is_seed(stage: Stage, least: int) -> bool:
     return dim.estimate(stage.size) >= least and is_product(stage)
 
 
-def _fused(region: Region, decisions: Decisions) -> dict[Stage, Stage]:
+def _fused(region: Region, model: PlaneModel, decisions: Decisions) -> dict[Stage, Stage]:
     """Return what each stage becomes, with the region in kernels of its own."""
     moved = {stage: stage for stage in region.graph.order}
     seed = region.products[0]
@@ -74,10 +76,10 @@ def _fused(region: Region, decisions: Decisions) -> dict[Stage, Stage]:
             region = Region.around(moved[seed], graph)  # type: ignore[arg-type]
     if not any(isinstance(r, Compute) and r.is_reduction for r in region.readers):
         raise Unsuited("nothing reduces it")
-    grouping = Grouping(region, *coordinates.placed(region))
+    grouping = Grouping(region, model)
     # The decisions within a plane count only if it is tiled, so these are a rehearsal.
     rehearsal = copy.deepcopy(decisions)
-    better, why = costs.verdict(region, grouping.products, grouping.visits(rehearsal))
+    better, why = model.verdict(region, grouping.products, grouping.visits(rehearsal))
     usual = "tiled" if better else "stored"
     if decisions.choose("plane", seed, ("tiled", "stored"), usual, why) == "stored":
         raise Unsuited(why)

@@ -45,7 +45,14 @@ class KernelBuilder:
             self._add(sink)
         results = [self._finished(sink) for sink in sinks if sink.stage in wanted]
         stored = {sink: self._stored(sink, value) for sink, value in results}
-        plane = attrs.evolve(self.plane, mask=tuple(map(self._inside, self.plane.mask)))
+        read = {source for member in self.members for source in member.sources}
+        provisos = tuple(
+            test
+            for test in map(self._inside, self.plane.provisos)
+            if all(load.data in read for load in ir.find("load", test))
+        )
+        mask = tuple(map(self._inside, self.plane.mask))
+        plane = attrs.evolve(self.plane, mask=mask, provisos=provisos)
         kernel = Kernel(tuple(self.members), tuple(stored.values()), (), {}, plane=plane)
         outer = {inner: outer for outer, inner in self.inputs.items()}
         operands = tokens(outer[stage] for stage in kernel.inputs)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import attrs
 import numpy as np
@@ -21,17 +21,18 @@ class Mask:
 
     Attributes:
         offsets: What is taken from `-inf`, or divides 0. A wholly masked row's `max` makes NaN.
+            Each has the condition under which it does no such thing.
         factors: What multiplies 0.
     """
 
     conditions: tuple[Node, ...]
-    offsets: frozenset[Node]
+    offsets: Mapping[Node, Node]
     factors: frozenset[Node]
 
     @classmethod
     def of(cls, sinks: Sequence[Sink], plane: Plane, computed: Collection[Stage]) -> Mask:
         """Return the mask that `sinks` have in common. It reads nothing that is `computed`."""
-        conditions, offsets, factors = [], set(), set()
+        conditions, offsets, factors = [], {}, set()
         for condition in dict.fromkeys(_candidates(sinks[0].term)):
             reads = {load.data for load in ir.find("load", condition)}
             if not reads.isdisjoint(computed) or not condition.axes <= set(plane.axes):
@@ -42,11 +43,12 @@ class Mask:
                 offsets |= folder.offsets
                 factors |= folder.factors
 
-        def of_one_side(nodes: set[Node]) -> frozenset[Node]:
+        def of_one_side(nodes: Iterable[Node]) -> list[Node]:
             found = (node for node in nodes if node.reads and node.axes <= set(plane.axes))
-            return frozenset(node for node in found if not plane.spans(node))
+            return [node for node in found if not plane.spans(node)]
 
-        return cls(tuple(conditions), of_one_side(offsets), of_one_side(factors))
+        tests = {node: offsets[node] for node in of_one_side(offsets)}
+        return cls(tuple(conditions), tests, frozenset(of_one_side(factors)))
 
     def doubts(self, plane: Plane) -> tuple[bool, bool]:
         """Say whether there are offsets, and factors, that belong to the columns of `plane`."""
@@ -98,7 +100,7 @@ class _Folder:
     """Folds terms as they are where `condition` fails, and notes what that takes for granted."""
 
     condition: Node
-    offsets: set[Node] = attrs.Factory(set)
+    offsets: dict[Node, Node] = attrs.Factory(dict)
     factors: set[Node] = attrs.Factory(set)
 
     def vanishes(self, sink: Sink) -> bool:
@@ -127,6 +129,12 @@ class _Folder:
         for constant, other in ((a, b), (b, a))[: 1 + (op in ("add", "mul"))]:
             absorbs = _is_minus_infinity if op in ("add", "sub") else _is_zero
             if op in ("add", "sub", "mul", "div") and absorbs(constant):
-                (self.offsets if op in ("sub", "div") else self.factors).add(other)
+                if op in ("add", "mul"):
+                    self.factors.add(other)
+                else:
+                    usual = ir.apply(
+                        "lt", constant, other if op == "sub" else ir.apply("abs", other)
+                    )
+                    self.offsets[other] = ir.all_of([self.offsets.get(other, ir.TRUE), usual])
                 return constant
         return node

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import attrs
 
 from opreg import ir
 from opreg.ir import Node
-from opreg.ir.planes import Plane
+from opreg.ir.planes import Plane, half_of
 from opreg.transforms.planes.coordinates import Sink
 
 _SUM = "sum"
@@ -46,6 +46,20 @@ def _unfenced(node: Node) -> Node:
     return ir.rewrite([node], lambda n: n.args[0] if n.op == "fence" else n)[0]
 
 
+def score_and_peak(node: Node) -> tuple[Node, Node] | None:
+    """Return `s` and `m`, if `node` is `exp(s - m)`."""
+    exponent = _bare(node.args[0]) if node.op == "exp" else node
+    if node.op != "exp" or exponent.op != "sub":
+        return None
+    return exponent.args[0], _bare(exponent.args[1])
+
+
+def is_peak(sink: Sink, sinks: Iterable[Sink]) -> bool:
+    """Say whether `sink` is the `max` in some weight `exp(s - max(s))`."""
+    pairs = map(score_and_peak, ir.walk(*[other.term for other in sinks]))
+    return any(pair[1] is sink.read for pair in pairs if pair)
+
+
 def weighted(sink: Sink, running: Mapping[Node, Sink], plane: Plane) -> Weighted | None:
     """Return `sink` as a sum that can be rescaled, given the reads of its pass's other sinks."""
 
@@ -55,10 +69,9 @@ def weighted(sink: Sink, running: Mapping[Node, Sink], plane: Plane) -> Weighted
         return not any(load in running for load in ir.find("load", node))
 
     def is_weight(node: Node) -> bool:
-        exponent = _bare(node.args[0]) if node.op == "exp" else node
-        if node.op != "exp" or exponent.op != "sub":
+        if (pair := score_and_peak(node)) is None:
             return False
-        score, peak = exponent.args[0], running.get(_bare(exponent.args[1]))
+        score, peak = pair[0], running.get(pair[1])
         return bool(peak and peak.kind == "max" and _unfenced(peak.term) is _unfenced(score)) and (
             is_settled(score)
         )
@@ -66,6 +79,12 @@ def weighted(sink: Sink, running: Mapping[Node, Sink], plane: Plane) -> Weighted
     def split(node: Node) -> Weighted | None:
         if is_weight(node):
             return Weighted(node)
+        half = half_of(node) if plane.coarse else None
+        if half and node.args[0].op == "cast" and (inner := split(node.args[0].args[0])):
+            # Rounded before its row's scale, it errs by as much, provided that it stays in range.
+            rounded = ir.cast(ir.cast(inner.term, half), node.dtype)
+            in_range = half == "bfloat16" or is_weight(inner.term)
+            return Weighted(rounded, inner.finish) if in_range else None
         if node.op == "select" and node.args[0].axes <= by_row:
             for k in (1, 2):
                 if node.args[3 - k] is ir.const(0, node.dtype) and (inner := split(node.args[k])):

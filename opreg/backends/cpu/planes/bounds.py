@@ -20,9 +20,9 @@ from opreg.backends.cpu.planes.statements import (
     vectorised,
     when,
 )
-from opreg.backends.loop_passes import bounds_of
 from opreg.ir import Node, algebra
 from opreg.ir.loops import Block, Buffer, Loop, Statement, Store
+from opreg.ir.runs import Runs, holding
 
 _NO, _YES = ir.const(0, "int32"), ir.const(1, "int32")
 
@@ -40,20 +40,8 @@ class Bounds:
     def __init__(self, panel: Panel) -> None:
         self.panel, plane = panel, panel.plane
         self.extent = extent = plane.columns.extent
-        self._starts: list[Node] = []
-        self._stops: list[Node] = []
-        self._others: list[Node] = []
-        self._settled: list[Node] = []
-        for condition in plane.mask:
-            if not plane.columns.meets(condition.axes):
-                ends: tuple[list[Node], list[Node]] | None
-                ends = [], [ir.select(condition, node(extent), ir.ZERO)]
-            else:
-                single = len(plane.columns.axes) == 1
-                ends = bounds_of(condition, plane.columns.axes[0]) if single else None
-            (self._others if ends is None else self._settled).append(condition)
-            self._starts += ends[0] if ends else []
-            self._stops += ends[1] if ends else []
+        self._runs = Runs.of(plane, plane.columns)
+        self._others = self._runs.others
         limits = (0, min(algebra.interval(node(extent))[1], ir.UNBOUNDED))
         self._low, self._high, self._from, self._to = (
             scratch(name, 1, ir.INDEX, limits) for name in ("start", "stop", "full", "until")
@@ -67,8 +55,7 @@ class Bounds:
         self, first: Node, count: Node, roots: Sequence[Node], body: Callable[[Places], Block]
     ) -> Block:
         """Return `body` for some columns; and if `roots` have tests, again for a full tile."""
-        known = dict.fromkeys(self._settled, ir.TRUE)
-        known |= {ir.apply("not", condition): ir.FALSE for condition in self._settled}
+        known = holding(self._runs.settled)
         if ir.rewrite(roots, replace=known) == list(roots):
             return body({})
         ends = (read(self._from), first), (add(first, count), read(self._to))
@@ -105,10 +92,7 @@ class Bounds:
     def _run(self, r: Node) -> tuple[Node, Node]:
         """Return where the linear conditions hold in row `r`."""
         places = self.panel.row(r, exists=True)
-        starts, stops = (
-            [self.panel.memory.at(n, places) for n in ends] for ends in (self._starts, self._stops)
-        )
-        return least(most(0, *starts), self.extent), most(least(self.extent, *stops), 0)
+        return self._runs.at(lambda end: self.panel.memory.at(end, places))
 
     def _with_run(self, r: Node) -> Iterable[Statement]:
         start, stop = self._run(r)
