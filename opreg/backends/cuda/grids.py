@@ -7,6 +7,8 @@ A `Loop` whose kind is `blockIdx.x`, `.y` or `.z` is shared between blocks, and 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import attrs
 
 from opreg import ir
@@ -121,6 +123,18 @@ def call(name: str, *operands: tuple[Buffer, Node] | Node, definition: str = "")
     buffers = tuple(x[0] for x in operands if isinstance(x, tuple))
     values = [x[1] if isinstance(x, tuple) else x for x in operands]
     return Intrinsic(name, buffers, ir.pack(values), definition)
+
+
+def nest(axes: Sequence[Node], *body: Statement) -> Block:
+    """Return unrolled loops over `axes`, the first outermost."""
+    for axis in reversed(axes):
+        body = repeat(axis, *body)
+    return body
+
+
+def let(axis: Node, value: Node, *body: Statement) -> Block:
+    """Return `body` for one `value` of `axis`, which index algebra then knows to be in range."""
+    return (Loop(axis, value, value, body, "let"),) if body else ()
 
 
 def shuffle(op: str, value: Node, operand: Node) -> Node:

@@ -56,6 +56,8 @@ DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" 
 template <int pending> DEVICE void await_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(pending) : "memory");
 }
+// A barrier for the block, which its warps may reach at different places.
+DEVICE void meet() { asm volatile("barrier.sync 0;" ::: "memory"); }
 // Keeps the compiler from moving a register's uses across those steps.
 DEVICE void pin(float* p, int at) { asm volatile("" : "+f"(p[at]) :: "memory"); }
 template <class T> DEVICE void pin(T* p, int at) { asm volatile("" : "+r"(p[at]) :: "memory"); }

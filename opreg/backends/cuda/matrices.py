@@ -9,7 +9,7 @@ import attrs
 
 from opreg import dtypes, ir
 from opreg.backends.cuda.expressions import C_TYPES
-from opreg.backends.cuda.grids import Local, call, index, repeat
+from opreg.backends.cuda.grids import Local, below, call, index, repeat, when
 from opreg.backends.cuda.staging import Tile
 from opreg.ir import Node, algebra
 from opreg.ir.loops import Block, Buffer, Statement, Store
@@ -110,6 +110,13 @@ class Fragments:
         piece = ir.axis(right[0].depth // (2 * right[0].pack))
         return (self._by_warpgroups if self.warpgroups else self._by_warps)(left, right, piece)
 
+    def product(self, left: Held | tuple[Tile, Node], right: tuple[Tile, Node]) -> Block:
+        """As `add_product`, but in place of the values so far."""
+        if not self.warpgroups:
+            return (*self.cleared(), *self.add_product(left, right))
+        piece = ir.axis(right[0].depth // (2 * right[0].pack))
+        return self._by_warpgroups(left, right, piece, adds=False)
+
     def finished(self, pending: int = 0) -> Block:
         """Wait for all but the latest `pending` products, and so for these values."""
         wait = (call(f"await_products<{pending}>"), *_pinned(self.values))
@@ -144,9 +151,13 @@ class Fragments:
         return repeat(piece, *loads, *repeat(pair, load, *repeat(strip, *repeat(half, product))))
 
     def _by_warpgroups(
-        self, left: Held | tuple[Tile, Node], right: tuple[Tile, Node], piece: Node
+        self,
+        left: Held | tuple[Tile, Node],
+        right: tuple[Tile, Node],
+        piece: Node,
+        adds: bool = True,
     ) -> Block:
-        strip = ir.axis(self.strips)
+        strip, totals = ir.axis(self.strips), [self.values] * adds
 
         def start(tile: Tile, step: Node, first: Node) -> tuple[Buffer, Node]:
             return tile.buffer, tile.slot(
@@ -156,13 +167,18 @@ class Fragments:
         a: tuple[Buffer, Node]
         if isinstance(left, Held):
             a = left.words, index((strip, piece.extent * 4), (piece, 4))
-            pins = _pinned(self.values, left.words)
+            pins = _pinned(*totals, left.words)
         else:
-            a, pins = start(*left, self._top(strip, GROUP)), _pinned(self.values)
-        name, text = _wgmma(self, left if isinstance(left, Held) else left[0], right[0])
+            a, pins = start(*left, self._top(strip, GROUP)), _pinned(*totals)
         total = self.values, index((strip, self.width // 2))
-        product = call(name, total, a, start(*right, self._left()), definition=text)
-        products = repeat(piece, *repeat(strip, product))
+
+        def product(adds: bool) -> Block:
+            name, text = _wgmma(self, left if isinstance(left, Held) else left[0], right[0], adds)
+            return repeat(strip, call(name, total, a, start(*right, self._left()), definition=text))
+
+        first = ir.FALSE if adds else below(piece, 1)
+        later = when(ir.apply("not", first), *product(True))
+        products = repeat(piece, *when(first, *product(False)), *later)
         return (*pins, call("begin_products"), *products, call("commit_products"))
 
 
@@ -181,35 +197,38 @@ def _pinned(*arrays: Local) -> Block:
     )
 
 
-def _wgmma(totals: Fragments, left: Held | Tile, right: Tile) -> tuple[str, str]:
+def _wgmma(totals: Fragments, left: Held | Tile, right: Tile, adds: bool) -> tuple[str, str]:
     """Return the name and the source of a function, since each width has its own operands."""
     count, types = totals.width // 2, [_PTX_TYPES[x.dtype] for x in (left, right)]
     floats, tiles = dtypes.is_float(totals.dtype), [x for x in (left, right) if isinstance(x, Tile)]
     turned = [int(not tile.along_depth) for tile in tiles]
     layouts = [(t.shape[0] * (w := t.panel * dtypes.itemsize(t.dtype)), w) for t in tiles]
-    name = "_".join(map(str, ["wgmma", totals.width, *types, *turned, *sum(layouts, ())]))
+    name = "_".join(
+        map(str, ["wgmma", int(adds), totals.width, *types, *turned, *sum(layouts, ())])
+    )
     described = [
         f"describe<{panel}, {width}>({x})"
         for (panel, width), x in zip(layouts, ("a + j", "b + k")[-len(tiles) :], strict=True)
     ]
     held = [f'"r"(a[j + {k}])' for k in range(4)] * isinstance(left, Held)
     inputs = [*held, *[f'"l"({text})' for text in described]]
-    outputs = [f'"+{"f" if floats else "r"}"(c[i + {k}])' for k in range(count)]
+    outputs = [f'"{"=+"[adds]}{"f" if floats else "r"}"(c[i + {k}])' for k in range(count)]
     operands = [
         _braced(range(count)),
         *[_braced(range(count, count + 4))] * bool(held),
         *[f"%{k}" for k in range(count + len(held), count + len(inputs))],
-        "1",
+        str(int(adds)),
         *map(str, [1, 1, *turned] * floats),
     ]
     shape = f"m64n{totals.width}k{2 * right.pack}.{'f32' if floats else 's32'}.{'.'.join(types)}"
     a = "a + j, 0" if held else f"0, {described[0]}"
     model = f"{a}, {types[0]}, {turned[0] * (not held)}, {described[-1]}, {types[1]}, {turned[-1]}"
+    clear = f"__builtin_memset(c + i, 0, {4 * count}), " * (not adds)
     return name, "\n".join(
         [
             "#ifdef OPREG_EMULATED",
             f"#define {name}(c, i, a, j, b, k) \\",
-            f"  emulate_wgmma(c + i, {totals.width}, {model}, __LINE__)",
+            f"  {clear}emulate_wgmma(c + i, {totals.width}, {model}, __LINE__)",
             "#else",
             "template <class A, class B>",
             f"DEVICE void {name}({C_TYPES[totals.dtype]}* c, int i, A* a, int j, B* b, int k) {{",

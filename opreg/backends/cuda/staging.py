@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 
 import attrs
@@ -37,9 +36,10 @@ class Tile:
     steps: int = 1
     phase: int = 0
     swizzled: bool = True
+    buffer: Shared = attrs.field(kw_only=True)
 
-    @functools.cached_property
-    def buffer(self) -> Shared:
+    @buffer.default
+    def _room(self) -> Shared:
         size, alignment = self.steps * self.side * self.depth, _PATTERN_ROWS * _BANK_BYTES
         return Shared(self.name, (size,), self.dtype, alignment=alignment, phase=self.phase)
 
@@ -69,6 +69,12 @@ class Tile:
             pack = pack if key is ir.ZERO else ir.apply("xor", pack, key)
         start = index((step, rows * run), (panel, rows * self.panel))
         return index(start, (row, self.panel), (pack, self.pack), lane)
+
+    def turned(self) -> Tile:
+        """Return the transpose, in the same memory."""
+        return attrs.evolve(
+            self, side=self.depth, depth=self.side, along_depth=not self.along_depth
+        )
 
     def element(self, step: Node, side: Node, depth: Node) -> Node:
         return ir.load(self.buffer, [self.slot(step, side, depth)])

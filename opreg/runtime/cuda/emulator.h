@@ -81,6 +81,7 @@ void load_matrices(unsigned* to, int at, const T* from, long long row, int line 
 #define mma_float16(c, a, b) emulate_mma(c, a, b, f16, f16, __LINE__)
 #define mma_bfloat16(c, a, b) emulate_mma(c, a, b, bf16, bf16, __LINE__)
 #define pin(p, at)
+inline void meet() { emulate_barrier(0); }
 inline unsigned emulate_brain(float x) {
   unsigned bits;
   __builtin_memcpy(&bits, &x, 4);
