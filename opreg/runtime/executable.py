@@ -13,6 +13,7 @@ from opreg.errors import DTypeError, OpregError, blaming
 from opreg.runtime import arguments, arrays, export, host_call, shortcuts
 from opreg.runtime.compiled import CompiledFunction, remember
 from opreg.runtime.cuda import device_call
+from opreg.runtime.cuda import shortcuts as gpu_shortcuts
 from opreg.runtime.platforms import platform_of
 from opreg.runtime.shortcuts import Attempt, Shortcut
 from opreg.runtime.shortcuts import signature as signature
@@ -29,11 +30,15 @@ class Executable(CompiledFunction):
 
     _shortcuts: dict[Any, tuple[Shortcut, Attempt]] = attrs.field(init=False, factory=dict)
     _latest: Attempt = attrs.field(init=False, default=shortcuts.never)
+    _gpu_shortcuts: dict[Any, gpu_shortcuts.Shortcut] = attrs.field(init=False, factory=dict)
+    _tensor_types: set[type] = attrs.field(init=False, factory=set)
 
     def __call__(self, *inputs: Any, out: Any = None) -> Any:
         if out is not None and self._latest(inputs, out):
             return out
         key = signature(inputs)
+        if key is None and out is None and self._on_device:
+            return self._call_on_device(inputs)
         known = self._shortcuts.get(key)
         if known is not None:
             shortcut, self._latest = known
@@ -41,6 +46,17 @@ class Executable(CompiledFunction):
         result = self.call_flat(self._leaves(inputs), out)
         if key is not None and (known := shortcuts.shortcut(self, inputs, self.call_flat)):
             remember(self._shortcuts, key, known)
+        return result
+
+    def _call_on_device(self, inputs: tuple[Any, ...]) -> Any:
+        key, values = gpu_shortcuts.read(inputs, self._tensor_types)
+        if (shortcut := self._gpu_shortcuts.get(key)) is not None:
+            return self.result_structure.unflatten(shortcut(values))
+        result = self.call_flat(self._leaves(inputs))
+        self._tensor_types.update(map(type, filter(arrays.is_torch, inputs)))
+        key = gpu_shortcuts.read(inputs, self._tensor_types)[0]
+        if key is not None and (shortcut := gpu_shortcuts.make(self, inputs)):
+            remember(self._gpu_shortcuts, key, shortcut)
         return result
 
     @functools.cached_property

@@ -210,7 +210,7 @@ class Function:
     def _run_generally(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         if self.extents:
             return self._at_sizes_of(tensors).run(tensors)
-        results = self.executable.call_flat(self.leaves(tensors))
+        results = self.executable(*self.leaves(tensors))
         flat: list[Any] = self.graph.structure.flatten_up_to(results)
         return [y if torch.is_tensor(y) else arrays.converter(tensors)(y) for y in flat]  # type: ignore[misc]
 

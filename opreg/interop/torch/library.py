@@ -1,7 +1,7 @@
 """The `torch.library` operators, their autograd formula, and the short way round both.
 
 `opreg::call` runs a function with one result, and `opreg::call_many` one with several. An eager
-call on plain CPU tensors, which nothing is watching, skips PyTorch's dispatcher: that would cost
+call on plain tensors, which nothing is watching, skips PyTorch's dispatcher: that would cost
 several times the call itself. It has the same formula.
 """
 
@@ -43,14 +43,14 @@ def apply(function: Function, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """Return the results of `function`, with their history."""
     needs_gradient = False
     for x in tensors:
-        if type(x) not in PLAIN or not x.is_cpu:
+        if type(x) not in PLAIN or not (x.is_cpu or x.is_cuda):
             break
         needs_gradient = needs_gradient or x.requires_grad
     else:
         if not is_watched():
             if needs_gradient and _is_grad_enabled():
                 wanted = needing(tensors)
-                results = apply_direct((function.saving(wanted), wanted, None), *tensors)
+                results = apply_direct((function.saving(wanted), wanted, None, None), *tensors)
                 return results[: len(function.outputs)]
             return function.run(tensors)
     if _transforms() and _functorch.peek_interpreter_stack().key() == _VMAP:
@@ -137,8 +137,8 @@ class _Direct(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> tuple[Tensor, ...]:
-        function, wanted, pointers = call  # a shortcut has checked the tensors, and read them
-        results = function.launch(function.plan, pointers) if pointers else function.run(tensors)
+        function, wanted, launch, pointers = call  # a shortcut has checked and read the tensors
+        results = launch(pointers) if launch else function.run(tensors)
         _save(ctx, function, wanted, tensors, results)
         return tuple(results)
 

@@ -1,4 +1,4 @@
-"""The quickest repeat of a call: flat, contiguous CPU tensors and numbers.
+"""The quickest repeat of a call: flat, contiguous tensors and numbers.
 
 Each attribute of a tensor costs a call into PyTorch, so this reads each once, in one pass.
 """
@@ -6,6 +6,7 @@ Each attribute of a tensor costs a call into PyTorch, so this reads each once, i
 from __future__ import annotations
 
 import ctypes
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,8 +16,10 @@ from opreg.interop.torch.function import Function
 from opreg.interop.torch.leaves import as_tensor
 from opreg.interop.torch.library import PLAIN, apply_direct, is_watched, needing
 from opreg.runtime.cpu import native
+from opreg.runtime.cuda import shortcuts as gpu_shortcuts
 
 Shortcut = Callable[[Sequence[Any], list[Any]], Any]
+Launch = Callable[[list[Any]], list[Any]]
 
 _pointer: Callable[[int], Any] = native.pointer
 _is_grad_enabled = torch.is_grad_enabled
@@ -32,7 +35,10 @@ def read(args: Sequence[Any], variant: Any) -> tuple[Any, list[Any]]:
         for x in args:
             kind = type(x)
             if kind in PLAIN:
-                address = x.is_cpu and x.data_ptr()
+                if not x.is_cpu:
+                    on_gpu, values = gpu_shortcuts.read(args, PLAIN)
+                    return on_gpu and (variant, on_gpu), values
+                address = x.data_ptr()
                 if not address or address % x.itemsize or not x.is_contiguous() or x.is_neg():
                     return None, pointers
                 key += (x.shape, x.dtype, x.requires_grad and _is_grad_enabled())
@@ -55,10 +61,23 @@ def make(function: Function, args: Sequence[Any]) -> Shortcut | None:
     tensors = [as_tensor(x) for x in args if x is not None]
     wanted = needing(tensors) if _is_grad_enabled() else ()
     saving, count = function.saving(wanted) if wanted else function, len(function.outputs)
+    nested, mixed = function.nested, not all(map(torch.is_tensor, args))
+
+    def with_history(launch: Launch, args: Sequence[Any], pointers: list[Any]) -> Any:
+        if mixed:  # autograd saves only tensors
+            args = [as_tensor(x) for x in args if x is not None]
+        return nested(apply_direct((saving, wanted, launch, pointers), *args)[:count])
+
+    if not all(x.is_cpu for x in tensors):
+        queue = any(x.is_cuda for x in tensors) and gpu_shortcuts.make(saving.executable, args)
+        if not queue:
+            return None
+        if wanted:
+            return functools.partial(with_history, queue)
+        return lambda args, values: nested(queue(values))
     if (plan := saving.plan) is None:
         return None
-    run, allocate, nested = plan.run, function.allocators[0], function.nested
-    mixed = not all(map(torch.is_tensor, args))
+    run, allocate = plan.run, function.allocators[0]
 
     def one_result(args: Sequence[Any], pointers: list[Any]) -> Any:
         result = allocate()
@@ -68,11 +87,6 @@ def make(function: Function, args: Sequence[Any]) -> Shortcut | None:
     def results(args: Sequence[Any], pointers: list[Any]) -> Any:
         return nested(function.launch(plan, pointers))
 
-    def with_history(args: Sequence[Any], pointers: list[Any]) -> Any:
-        if mixed:  # autograd saves only tensors
-            args = [as_tensor(x) for x in args if x is not None]
-        return nested(apply_direct((saving, wanted, pointers), *args)[:count])
-
     if wanted:
-        return with_history
+        return functools.partial(with_history, functools.partial(saving.launch, plan))
     return one_result if function.single else results

@@ -111,7 +111,7 @@ def _run(
     workspace = 0 if scratch is None else framework.address(scratch)
     spare = itertools.count(workspace + plan.workspace, VECTOR_BYTES)
     addresses = [
-        _write_number(device, stream, next(spare), x) if k in numbers else framework.address(x)
+        write_number(device, stream, next(spare), x) if k in numbers else framework.address(x)
         for k, x in enumerate(given + results)
     ]
     plan.launch(device, stream, addresses, workspace)
@@ -123,7 +123,7 @@ def _run(
     return results
 
 
-def _write_number(device: Device, stream: int, address: int, number: Array) -> int:
+def write_number(device: Device, stream: int, address: int, number: Array) -> int:
     """Set memory rather than copy to it: that never waits, and a CUDA graph keeps the value."""
     data = arrays.plain(number).tobytes()
     for start in range(0, len(data), 4):

@@ -20,6 +20,22 @@ from opreg.errors import AllocationError, TargetError
 LIBRARY = "libcuda.so.1"
 ARCH_WITHOUT_A_GPU = "sm_90"
 
+
+_SHAPE = [(name, c_uint) for name in ("gx", "gy", "gz", "bx", "by", "bz", "shared_bytes")]
+
+
+class LaunchConfig(ctypes.Structure):
+    """CUlaunchConfig."""
+
+    _fields_ = (*_SHAPE, ("stream", c_void_p), ("attributes", c_void_p), ("count", c_uint))
+
+
+class KernelNode(ctypes.Structure):
+    """CUDA_KERNEL_NODE_PARAMS, in its first version, which every driver takes."""
+
+    _fields_ = (("function", c_void_p), *_SHAPE, ("parameters", c_void_p), ("extra", c_void_p))
+
+
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuInit": (c_uint,),
     "cuGetErrorName": (c_int, POINTER(c_char_p)),
@@ -36,7 +52,6 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuModuleLoadData": (POINTER(c_void_p), c_char_p),
     "cuModuleGetFunction": (POINTER(c_void_p), c_void_p, c_char_p),
     "cuFuncSetAttribute": (c_void_p, c_int, c_int),
-    "cuLaunchKernel": (c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p),
     "cuMemAlloc_v2": (POINTER(c_uint64), c_size_t),
     "cuMemFree_v2": (c_uint64,),
     "cuMemcpyHtoDAsync_v2": (c_uint64, c_void_p, c_size_t, c_void_p),
@@ -46,14 +61,16 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuStreamSynchronize": (c_void_p,),
     "cuStreamIsCapturing": (c_void_p, POINTER(c_int)),
     "cuThreadExchangeStreamCaptureMode": (POINTER(c_int),),
-    # The rest are for timing.
-    "cuStreamDestroy_v2": (c_void_p,),
-    "cuStreamBeginCapture_v2": (c_void_p, c_int),
-    "cuStreamEndCapture": (c_void_p, POINTER(c_void_p)),
+    "cuGraphCreate": (POINTER(c_void_p), c_uint),
+    "cuGraphAddKernelNode": (POINTER(c_void_p), c_void_p, c_void_p, c_size_t, POINTER(KernelNode)),
     "cuGraphInstantiateWithFlags": (POINTER(c_void_p), c_void_p, c_uint64),
     "cuGraphLaunch": (c_void_p, c_void_p),
     "cuGraphDestroy": (c_void_p,),
     "cuGraphExecDestroy": (c_void_p,),
+    # The rest are for timing.
+    "cuStreamDestroy_v2": (c_void_p,),
+    "cuStreamBeginCapture_v2": (c_void_p, c_int),
+    "cuStreamEndCapture": (c_void_p, POINTER(c_void_p)),
     "cuEventCreate": (POINTER(c_void_p), c_uint),
     "cuEventRecord": (c_void_p, c_void_p),
     "cuEventElapsedTime": (POINTER(ctypes.c_float), c_void_p, c_void_p),
@@ -79,7 +96,11 @@ _ADVICE = {
 
 
 class Driver:
-    """The library's functions as attributes. Each raises an error rather than return a status."""
+    """The library's functions as attributes. Each raises an error rather than return a status.
+
+    Converting arguments and checking would double the cost of two that every call needs. So
+    `launch` and `current_context` take only ctypes' own objects, and return a status for `check`.
+    """
 
     def __init__(self, path: str) -> None:
         try:
@@ -88,8 +109,10 @@ class Driver:
                 function = getattr(self._library, name)
                 function.argtypes = parameters
                 if name != "cuGetErrorName":
-                    function.errcheck = self._check
+                    function.errcheck = self.check
                 setattr(self, name.removesuffix("_v2"), function)
+            self.launch = self._library["cuLaunchKernelEx"]
+            self.current_context = self._library["cuCtxGetCurrent"]
         except (OSError, AttributeError) as error:
             raise TargetError(
                 f"there is no usable NVIDIA driver ({error}); install one, or, {_EMULATE}"
@@ -101,7 +124,8 @@ class Driver:
     def __getattr__(self, name: str) -> Callable[..., int]:
         raise AttributeError(name)  # this tells type checkers of those that __init__ sets
 
-    def _check(self, status: int, function: Any, arguments: Any) -> int:
+    def check(self, status: int, function: Any, arguments: Any = ()) -> int:
+        """Raise the error that a status from `function` stands for, if any."""
         if not status:
             return status
         name = c_char_p()
@@ -162,6 +186,11 @@ class Device:
         """A stream for copies, which neither waits for the caller's streams nor holds them up."""
         with self.aside():
             return ask(c_void_p, self.api.cuStreamCreate, _NON_BLOCKING)
+
+    def is_current(self) -> bool:
+        """Say whether this thread has chosen the device, which is quicker than entering it."""
+        found = c_void_p()
+        return not self.api.current_context(byref(found)) and found.value == self.context
 
     def __enter__(self) -> None:
         self.api.cuCtxPushCurrent(self.context)

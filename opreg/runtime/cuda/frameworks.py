@@ -7,9 +7,10 @@ launches that use it are queued. PyTorch's also keeps a captured graph's memory;
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from opreg import dtypes
@@ -32,11 +33,20 @@ class Torch:
     def on_device(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()  # each of its operations goes to its tensors' device
 
-    def stream(self) -> int:
+    def stream_reader(self) -> Callable[[], int]:
+        """Return what gives the device's current stream."""
         # The public way builds a Stream, which takes longer than a launch does.
         raw = getattr(self.module._C, "_cuda_getCurrentRawStream", None)
-        index = self.like.get_device()
-        return int(raw(index) if raw else self.module.cuda.current_stream(index).cuda_stream)
+        public, index = self.module.cuda.current_stream, self.like.get_device()
+        return functools.partial(raw, index) if raw else lambda: int(public(index).cuda_stream)
+
+    def stream(self) -> int:
+        return self.stream_reader()()
+
+    def allocator(self, dtype: str) -> Callable[[Any], Any]:
+        """Return what makes a tensor of a shape, with no other argument for PyTorch to parse."""
+        allocate: Callable[[Any], Any] = self.empty((0,), dtype).new_empty
+        return allocate
 
     def empty(self, shape: Sequence[int], dtype: str) -> Any:
         return self.like.new_empty(shape, dtype=getattr(self.module, dtype))
@@ -50,7 +60,8 @@ class Torch:
         return [step * x.itemsize for step in x.stride()]
 
     def is_plain(self, x: Any) -> bool:
-        return bool(x.is_contiguous()) and not x.is_neg()
+        # Autograd makes lazy zeros, which have no memory.
+        return bool(x.is_contiguous()) and not (x.is_neg() or x._is_zerotensor())
 
     def assign(self, target: Any, source: Any) -> None:
         target.copy_(source)

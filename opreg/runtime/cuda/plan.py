@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import itertools
 import weakref
 from collections.abc import Iterator, Sequence
@@ -19,13 +18,15 @@ from opreg.runtime.control import Place
 from opreg.runtime.cuda import driver
 from opreg.runtime.cuda.driver import Device
 from opreg.runtime.cuda.launch import VECTOR_BYTES, CudaStep
+from opreg.runtime.cuda.tape import Entry, Tape, Word
 from opreg.runtime.program import Plan, Program
-from opreg.runtime.slot import Slot
 
 _ALLOCATION = 256  # what CUDA's allocators align to
-_WORD = 8  # the bytes of every parameter
-# A launch: its step's number and function, the extents of its grid and block, and its shared bytes.
-_Launch = tuple[int, int, tuple[int, ...]]
+_LONGEST_TAPE = 1 << 12
+_MOST_RECORDED = 1 << 16  # the steps of a call that are kept; a longer one is walked each time
+_KEPT_TAPES = 256
+
+_Due = tuple[int, tuple[Place, ...]]  # a step's number, and where its tensors lie
 
 
 def cuda_steps(program: Program) -> list[CudaStep]:
@@ -88,117 +89,128 @@ _residents: weakref.WeakKeyDictionary[Program, dict[Device, _Resident]] = (
 )
 
 
-class _Parameters:
-    """The words that kernels are given, and for each step the pointers to its own."""
-
-    def __init__(self, words: Sequence[int], places: Sequence[Sequence[int]]) -> None:
-        self.words = (ctypes.c_int64 * len(words))(*words)
-        start = ctypes.addressof(self.words)
-        self.steps = [
-            (ctypes.c_void_p * len(own))(*[start + _WORD * place for place in own])
-            for own in places
-        ]
-
-
 class _Queue:
-    """Puts a plan's launches on the streams of one device."""
+    """Puts a plan's launches on the streams of one device.
+
+    Their bases are the addresses of the inputs, of the outputs and of the workspace.
+    """
 
     def __init__(self, plan: GpuPlan, device: Device, stream: int) -> None:
-        program = plan.program
-        self.device, self.sizes, self.offsets = device, plan.sizes, plan.offsets
-        self.steps = cuda_steps(program)
-        self.program = program
+        self.program = program = plan.program
+        self.device, self.sizes, self.steps = device, plan.sizes, cuda_steps(program)
         with device.lock:
             residents = _residents.setdefault(program, {})
             if device not in residents:
                 residents[device] = _Resident(program, device, stream)
         self.resident = residents[device]
-        counts = (len(program.inputs), len(program.outputs), len(plan.offsets))
-        starts = [0, *itertools.accumulate(counts)]
-        self.first = dict(zip(("input", "output", "temporary", "constant"), starts, strict=True))
-        self.words = [0] * sum(counts) + self.resident.constants
-        self.places = []
-        for step in self.steps:
-            # A cursor moves, so each step has words of its own for those that it takes.
-            given = [*step.tensors, *step.extents]
-            self.places.append(
-                [
-                    self._place(x) if isinstance(x, Slot) and x.kind != "cursor" else place
-                    for place, x in enumerate(given, len(self.words))
-                ]
-            )
-            self.words += [0] * len(step.tensors)
-            self.words += [dim.evaluate(extent, self.sizes) for extent in step.extents]
-        # The driver reads parameters with the GIL released, so each call borrows a set of its own.
-        self.spare: list[_Parameters] = []
-        self.launches: dict[tuple[int, ...], list[_Launch]] = {}
+        inputs, arrays = len(program.inputs), len(program.inputs) + len(program.outputs)
+        self.starts: dict[str, list[Word]] = {
+            "input": [(base, 0) for base in range(inputs)],
+            "output": [(base, 0) for base in range(inputs, arrays)],
+            "temporary": [(arrays, offset) for offset in plan.offsets],
+            "constant": [(None, address) for address in self.resident.constants],
+        }
+        self.extents = [
+            [(None, dim.evaluate(extent, self.sizes)) for extent in step.extents]
+            for step in self.steps
+        ]
+        loops = control.loops_in(program.order)
+        self.looped = set(control.nested(loops))
+        self.waits = any(loop.reads for loop in loops)
+        self.entries: dict[Any, list[Entry]] = {}
+        self.tapes: dict[Any, Tape | None] = {}  # those between the waits of a program that has any
+        self.recordings: dict[Any, list[Tape]] = {}
 
-    def _place(self, slot: Slot) -> int:
-        return self.first[slot.kind] + slot.number
+    def _word(self, place: Place) -> Word:
+        base, start = self.starts[place[0].kind][place[0].number]
+        return base, start + place[1]
 
-    def _choose(self, number: int, addresses: Sequence[int]) -> list[_Launch]:
-        """Return the launches of a step whose tensors lie at these addresses."""
-        step, launches = self.steps[number], []
-        for launch in step.launches:
-            if all(grid := launch.grid(self.sizes)):
-                function = self.resident.functions[step.module, launch.entry(self.sizes, addresses)]
-                launches.append((number, function, (*grid, *launch.block, launch.dynamic_bytes)))
-        return launches
-
-    def _straight(self, addresses: Sequence[int], words: Any) -> list[_Launch]:
-        """Return the launches of a program without loops, given its inputs and outputs."""
-        residues = tuple([address % VECTOR_BYTES for address in addresses])
-        launches = self.launches.get(residues)
-        if launches is None:
-            launches = self.launches[residues] = [
-                launch
-                for number, step in enumerate(self.steps)
-                for launch in self._choose(number, [words[self._place(s)] for s in step.tensors])
+    def _entries(self, number: int, addresses: Sequence[int]) -> list[Entry]:
+        """Return what a step launches, if its tensors lie at these addresses."""
+        key, step = (number, *_residues(addresses)), self.steps[number]
+        if key not in self.entries:
+            self.entries[key] = [
+                Entry(
+                    self.resident.functions[step.module, launch.entry(self.sizes, addresses)],
+                    *(grid, launch.block, launch.dynamic_bytes),
+                )
+                for launch in step.launches
+                if all(grid := launch.grid(self.sizes))
             ]
-        return launches
+        return self.entries[key]
 
-    def _looping(self, stream: int, words: Any) -> Iterator[_Launch]:
-        """Yield each launch in turn, having set the cursors among its parameters."""
+    def _tape(self, due: Sequence[_Due], bases: Sequence[int]) -> Tape | None:
+        launches = []
+        for number, places in due:
+            words = list(map(self._word, places))
+            entries = self._entries(number, [_address(word, bases) for word in words])
+            launches += [(entry, [*words, *self.extents[number]]) for entry in entries]
+        return Tape(self.device, launches, len(bases)) if launches else None
 
-        def address(place: Place) -> int:
-            return int(words[self._place(place[0])] + place[1])
+    def _kept_tape(self, due: Sequence[_Due], bases: Sequence[int]) -> Tape | None:
+        key = (*_residues(bases), *due)
+        if (tape := self.tapes.get(key)) is None:
+            if len(self.tapes) >= _KEPT_TAPES:
+                self.tapes.clear()
+            tape = self.tapes[key] = self._tape(due, bases)
+        return tape
+
+    def _walk(self, stream: int, bases: Sequence[int], only: int | None) -> list[Tape] | None:
+        """Follow the program's order, launching as it goes. Return tapes that would do the same.
+
+        A loop has tapes of its own, so that its graph does not depend on addresses around it.
+        """
+        due: list[_Due] = []
+        tapes: list[Tape] | None = None if self.waits else []
+
+        def flush() -> None:
+            tape = (self._kept_tape if self.waits else self._tape)(due, bases)
+            due.clear()
+            if tape:
+                tape.launch(stream, bases)
+                if tapes is not None:
+                    tapes.append(tape)
 
         def read(place: Place, dtype: str) -> Any:
             if self.device.is_capturing(stream):
                 raise TargetError("a while_loop waits for the GPU, so no CUDA graph can capture it")
+            flush()
             number, api = np.empty((), dtype), self.device.api
-            api.cuMemcpyDtoHAsync(number.ctypes.data, address(place), number.nbytes, stream)
+            source = _address(self._word(place), bases)
+            api.cuMemcpyDtoHAsync(number.ctypes.data, source, number.nbytes, stream)
             api.cuStreamSynchronize(stream)
             return number.item()
 
-        for number, places in control.replay(self.steps, self.program.order, self.sizes, read):
-            addresses = list(map(address, places))
-            for word, value in zip(self.places[number], addresses, strict=False):
-                words[word] = value
-            key = (number, *[value % VECTOR_BYTES for value in addresses])
-            if key not in self.launches:
-                self.launches[key] = self._choose(number, addresses)
-            yield from self.launches[key]
+        order = control.replay(self.steps, self.program.order, self.sizes, read)
+        for count, (number, places) in enumerate(order):
+            if count == _MOST_RECORDED:
+                tapes = None
+            if only in (None, number):
+                crossing = due and (due[-1][0] in self.looped) != (number in self.looped)
+                if crossing or len(due) == _LONGEST_TAPE:
+                    flush()
+                due.append((number, tuple(places)))
+        flush()
+        return tapes
 
     def put(self, stream: int, addresses: list[int], workspace: int, only: int | None) -> None:
         if self.resident.constants and self.device.is_capturing(stream):
             self.resident.release.detach()  # the graph may be replayed when the program is gone
-        try:
-            parameters = self.spare.pop()
-        except IndexError:
-            parameters = _Parameters(self.words, self.places)
-        given: list[Any] = addresses + [workspace + offset for offset in self.offsets]
-        words, launch = parameters.words, self.device.api.cuLaunchKernel
-        words[: len(given)] = given
-        due = (
-            self._looping(stream, words)
-            if self.program.control
-            else self._straight(addresses, words)
-        )
-        for step, function, extents in due:
-            if only is None or step == only:
-                launch(function, *extents, stream, parameters.steps[step], None)
-        self.spare.append(parameters)
+        bases, key = [*addresses, workspace], (only, *_residues(addresses))
+        if (tapes := self.recordings.get(key)) is not None:
+            for tape in tapes:
+                tape.launch(stream, bases)
+        elif (tapes := self._walk(stream, bases, only)) is not None:
+            self.recordings[key] = tapes
+
+
+def _address(word: Word, bases: Sequence[int]) -> int:
+    return word[1] if word[0] is None else bases[word[0]] + word[1]
+
+
+def _residues(addresses: Sequence[int]) -> list[int]:
+    """Return all that the choice of an entry point asks of addresses."""
+    return [address % VECTOR_BYTES for address in addresses]
 
 
 class GpuPlan(Plan):

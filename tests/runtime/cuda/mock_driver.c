@@ -7,6 +7,7 @@ typedef int CUresult, CUdevice, CUdevice_attribute, CUstreamCaptureMode, CUstrea
 typedef int CUfunction_attribute;
 typedef unsigned long long CUdeviceptr;
 typedef void *CUcontext, *CUmodule, *CUfunction, *CUstream, *CUevent, *CUgraph, *CUgraphExec;
+typedef void *CUgraphNode, CUlaunchConfig, CUDA_KERNEL_NODE_PARAMS;
 #endif
 
 int (*mock_handler)(const char* name, const long long* values);
@@ -33,10 +34,9 @@ API(cuModuleGetFunction, (CUfunction* function, CUmodule module, const char* nam
     V(function), V(module), V(name))
 API(cuFuncSetAttribute, (CUfunction function, CUfunction_attribute which, int value),
     V(function), which, value)
-API(cuLaunchKernel,
-    (CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
-     unsigned bz, unsigned shared, CUstream stream, void** parameters, void** extra),
-    V(function), gx, gy, gz, bx, by, bz, shared, V(stream), V(parameters), V(extra))
+API(cuLaunchKernelEx,
+    (const CUlaunchConfig* config, CUfunction function, void** parameters, void** extra),
+    V(config), V(function), V(parameters), V(extra))
 API(cuMemAlloc_v2, (CUdeviceptr* address, size_t bytes), V(address), bytes)
 API(cuMemFree_v2, (CUdeviceptr address), address)
 API(cuMemcpyHtoDAsync_v2, (CUdeviceptr to, const void* from, size_t bytes, CUstream stream),
@@ -52,6 +52,11 @@ API(cuStreamIsCapturing, (CUstream stream, CUstreamCaptureStatus* status), V(str
 API(cuThreadExchangeStreamCaptureMode, (CUstreamCaptureMode* mode), V(mode))
 API(cuStreamBeginCapture_v2, (CUstream stream, CUstreamCaptureMode mode), V(stream), mode)
 API(cuStreamEndCapture, (CUstream stream, CUgraph* graph), V(stream), V(graph))
+API(cuGraphCreate, (CUgraph* graph, unsigned flags), V(graph), flags)
+API(cuGraphAddKernelNode,
+    (CUgraphNode* node, CUgraph graph, const CUgraphNode* after, size_t count,
+     const CUDA_KERNEL_NODE_PARAMS* kernel),
+    V(node), V(graph), V(after), count, V(kernel))
 API(cuGraphInstantiateWithFlags, (CUgraphExec* ready, CUgraph graph, unsigned long long flags),
     V(ready), V(graph), flags)
 API(cuGraphLaunch, (CUgraphExec ready, CUstream stream), V(ready), V(stream))

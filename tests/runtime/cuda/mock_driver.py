@@ -11,6 +11,7 @@ import inspect
 import itertools
 import math
 import re
+import struct
 import threading
 import types
 from ctypes import c_char_p, c_float, c_int, c_int64
@@ -193,7 +194,12 @@ class MockDriver:
         require(which == 8 and value <= 227 << 10, "INVALID_VALUE")
         self.get("function", function).most_shared = value
 
-    def cuLaunchKernel(self, function, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra):
+    def cuLaunchKernelEx(self, config, function, parameters, extra):
+        *shape, stream, _, count = struct.unpack("7IPPI", ctypes.string_at(config, 52))
+        require(not count, "INVALID_VALUE")
+        self.queue(stream, self.work_of(function, *shape, parameters, extra, stream))
+
+    def work_of(self, function, gx, gy, gz, bx, by, bz, shared, parameters, extra, stream=None):
         kernel, grid, block = self.get("function", function), (gx, gy, gz), (bx, by, bz)
         require(min(grid + block) > 0 and gx < 1 << 31 and max(gy, gz) < 1 << 16, "INVALID_VALUE")
         require(shared <= kernel.most_shared, "INVALID_VALUE")
@@ -210,7 +216,7 @@ class MockDriver:
             emulator.run_step(step, [self.bytes_at(a, kernel.device) for a in values[:count]], {})
             self.clock += 1
 
-        self.queue(stream, work)
+        return work
 
     def cuMemAlloc(self, address, nbytes):
         self.unsafe_in_a_capture()
@@ -267,10 +273,22 @@ class MockDriver:
         put(c_int64, graph, self.new("graph", self.device, works=found.capture))
         found.capture = None
 
+    def cuGraphCreate(self, graph, flags):
+        put(c_int64, graph, self.new("graph", self.device, works=[]))
+
+    def cuGraphAddKernelNode(self, node, graph, after, count, kernel):
+        """A node's handle is its number. It runs as early as its dependences allow."""
+        works = self.get("graph", graph).works
+        work = self.work_of(*struct.unpack("P7IPP", ctypes.string_at(kernel, 56)))
+        works.insert(max((c_int64 * count).from_address(after) if count else [0]), work)
+        put(c_int64, node, len(works))
+
     def cuGraphInstantiateWithFlags(self, ready, graph, flags):
+        self.unsafe_in_a_capture()
         put(c_int64, ready, self.new("ready", self.device, works=self.get("graph", graph).works))
 
     def cuGraphLaunch(self, ready, stream):
+        require(self.get("stream", stream).capture is None, "STREAM_CAPTURE_UNSUPPORTED")
         for work in self.get("ready", ready).works:
             self.queue(stream, work)
 

@@ -46,7 +46,7 @@ def torch_on(mock, streams, monkeypatch):
 
     def kind(number):
         class Tensor(torch.Tensor):
-            is_cuda, device = True, torch.device("cuda", number)
+            is_cuda, is_cpu, device = True, False, torch.device("cuda", number)
 
             def get_device(self):
                 return number

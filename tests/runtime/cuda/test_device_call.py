@@ -160,8 +160,8 @@ def test_a_warm_call_only_launches_on_the_callers_stream_and_memory(mocked, mock
     mock.calls.clear(), mock.launches.clear()
     with mocked.side(1) as stream:
         result = exe(x)
-    harmless = {"cuCtxPushCurrent", "cuCtxPopCurrent", "cuStreamIsCapturing"}
-    assert mock.calls.keys() - harmless == {"cuLaunchKernel"}
+    harmless = {"cuCtxGetCurrent", "cuCtxPushCurrent", "cuCtxPopCurrent", "cuStreamIsCapturing"}
+    assert mock.calls.keys() - harmless == {"cuLaunchKernelEx"}
     assert {(launch.device, launch.stream) for launch in mock.launches} == {(1, stream)}
     address = lambda y: y.data_ptr() if isinstance(y, torch.Tensor) else y.data.ptr
     assert {address(x), address(result)} <= set(mock.launches[-1].addresses)
