@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -66,10 +67,12 @@ class Gpu:
         """Return what replays a CUDA graph of `call`, and gives its result."""
         graph = torch.cuda.CUDAGraph()
         with self._on_stream():
+            gc.disable()  # dropping another graph would spoil the capture
             graph.capture_begin()
             try:
                 result = call()
             finally:
+                gc.enable()
                 graph.capture_end()
 
         def replay() -> Any:

@@ -86,6 +86,7 @@ def _save(path: Path, results: Entry) -> None:
 
 def _is_sound(machine: Gpu) -> bool:
     try:
+        torch.rand(1, device=machine.device)  # which a capture that has failed leaves broken
         machine.wait()
     except RuntimeError:
         return False
@@ -136,7 +137,7 @@ def main(folder: Path, words: Sequence[str], machine: Gpu | None = None) -> int:
         results[section].append(report := examiner.examine(section, entry))
         _save(arguments.json, results)
         print(f"{section}/{entry['name']}: {_line(report)}", flush=True)
-        if report["errors"] and not _is_sound(machine):
+        if (report["errors"] or "peer_errors" in report) and not _is_sound(machine):
             if warming:
                 warming.stop()
             # After a kernel faults, nothing else can run in its process.
