@@ -80,11 +80,11 @@ def normal(rng: Rng, *shape: int) -> Array:
     return rng.standard_normal(shape, dtype=np.float32)
 
 
-def aligned(*shape: int) -> Array:
-    """Return an empty float32 array that starts on a cache line."""
+def aligned(*shape: int, dtype: Any = "float32") -> Array:
+    """Return an empty array that starts on a cache line."""
     count = math.prod(shape)
-    room = np.empty(count + 16, np.float32)
-    return room[-room.ctypes.data % 64 // 4 :][:count].reshape(shape)
+    room = np.empty(count + 64, dtype)
+    return room[-room.ctypes.data % 64 // room.itemsize :][:count].reshape(shape)
 
 
 def one_tensor(rng: Rng, *shape: int) -> Problem:

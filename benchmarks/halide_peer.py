@@ -46,7 +46,7 @@ def _load(autoscheduler: str) -> None:
     hl.load_plugin(str(next(Path(hl.__file__).parent.rglob(f"*_{autoscheduler.lower()}.*"))))
 
 
-def _prepare(definition: Definition, autoscheduler: str, problem: Problem) -> Call:
+def _prepare(definition: Definition, autoscheduler: str, dtype: Any, problem: Problem) -> Call:
     _load(autoscheduler)
     arrays = {name: x.copy() for name, x in {**problem.inputs, **problem.constants}.items()}
     tensors = {name: Tensor(name, array) for name, array in arrays.items()}
@@ -62,16 +62,16 @@ def _prepare(definition: Definition, autoscheduler: str, problem: Problem) -> Ca
 
     def call() -> list[Array]:
         # Halide's code for a small reduction crashes on a result that is not aligned.
-        outputs = state or [aligned(*shape) for shape in shapes]
+        outputs = state or [aligned(*shape, dtype=dtype) for shape in shapes]
         run(*arrays.values(), *outputs)
         return outputs
 
     return call
 
 
-def halide(definition: Definition, *autoschedulers: str) -> list[Contender]:
-    """Return a contender for each autoscheduler, by default all. Results are float32."""
+def halide(definition: Definition, *autoschedulers: str, dtype: Any = "float32") -> list[Contender]:
+    """Return a contender for each autoscheduler, by default all. Results have `dtype`."""
     return [
-        Contender(HALIDE, functools.partial(_prepare, definition, name))
+        Contender(HALIDE, functools.partial(_prepare, definition, name, dtype))
         for name in autoschedulers or AUTOSCHEDULERS
     ]

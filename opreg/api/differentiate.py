@@ -56,7 +56,13 @@ def backprop(fn: Function) -> Jitted:
             ]
         return inputs.nested(pull_back(inputs.floats, seeds))
 
+    vars(backward)["differentiates"] = fn
     return transformed("backprop", fn, backward)
+
+
+def differentiated(fn: Function) -> Function | None:
+    """Return the function that `backprop` made `fn` of, if it did."""
+    return getattr(fn._fn, "differentiates", None) if isinstance(fn, Jitted) else None
 
 
 def jacobian(fn: Function) -> Jitted:

@@ -31,6 +31,8 @@ from opreg.transforms import access
 from opreg.transforms.decisions import Decisions
 from opreg.transforms.kernel import Kernel
 
+DECIDED_AGAINST = "it was decided against"
+
 _KEPT_KERNELS = 2048
 _OTHER_RULE = "the rule"  # which is no fault of a record's, since a decision can change the rule
 
@@ -147,7 +149,7 @@ def _first_that_lowers(kernel: Kernel, backend: Backend, choices: Choices) -> Co
     declined: dict[str, str] = {}
     for name, rule in rules_for(kernel, backend.target).items() if choices.scheduled else ():
         if choices.general and rule is not backend.rules[-1]:
-            declined[name] = "it was decided against"
+            declined[name] = DECIDED_AGAINST
             continue
         s = backend.scheduler(kernel, choices.knobs)
         s.as_written = choices.as_written

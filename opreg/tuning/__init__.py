@@ -1,4 +1,4 @@
-"""Offline tuning: searches the knobs of kernels, and writes logs that compiling reads."""
+"""Offline tuning: searches decisions and knobs, and writes logs that compiling reads."""
 
 from opreg.tuning.tuner import tune
 

@@ -14,11 +14,13 @@ from opreg.records.files import LogError
 from opreg.records.record import Record
 from opreg.runtime.executable import Executable
 from opreg.target import Target
+from opreg.tuning.job import Place, Subject
+from opreg.tuning.programs import Programs
 from opreg.tuning.search import Search
 from opreg.tuning.space import Declaration, Values, to_knobs, values_of
 from opreg.tuning.tuner import job_of
 from opreg.tuning.verdicts import judged, measured
-from opreg.tuning.workload import Subject, Workload
+from opreg.tuning.workload import Workload
 
 RESULTS = "opreg-gpu-results"
 _ATTEMPTS = 4  # for each candidate wanted
@@ -33,14 +35,14 @@ def candidates(
 
     Each is the kernel alone, with flat inputs. The default is first, and the rest lie around it.
     """
-    workload = Workload(job_of(fn, specs, target))
+    workload = Programs(job_of(fn, specs, target)).workload(Place())
     for subject in workload.subjects:
         if len(built := _builds(workload, subject, limit)) > 1:
             yield json.loads(subject.blank.line()), built
 
 
 def _builds(workload: Workload, subject: Subject, limit: int) -> list[Candidate]:
-    search = Search()
+    search, step = Search(), subject.place.step or 0
     built: dict[str, Candidate] = {}
     route: list[tuple[Declaration, str]] = []
     values: Values | None = {}
@@ -49,8 +51,8 @@ def _builds(workload: Workload, subject: Subject, limit: int) -> list[Candidate]
             break
         route.clear()
         try:
-            s = workload.schedule(subject.step, values, lambda *choice: route.append(choice))
-            executable, binary = workload.build(subject.step, s)
+            s = workload.schedule(step, values, lambda *choice: route.append(choice))
+            executable, binary = workload.build(step, s)
         except ScheduleError:
             search.tell(tuple(route), None)
         else:

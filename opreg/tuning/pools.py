@@ -13,9 +13,9 @@ from opreg.errors import OpregError
 from opreg.extras import need
 from opreg.runtime.platforms import platform_of
 from opreg.tuning import transport
+from opreg.tuning.job import Job, Survey, TuningError
 from opreg.tuning.trials import Outcome
 from opreg.tuning.worker import Worker
-from opreg.tuning.workload import Job, Subject, TuningError
 
 _RESTARTS = 3
 _CONNECTING = 5.0
@@ -26,7 +26,7 @@ _STRAGGLING = 30.0
 class Station(Protocol):
     """One device, which takes one request at a time. A future fails only if it is lost."""
 
-    subjects: list[Subject]
+    survey: Survey
 
     def submit(self, *request: Any) -> Future[Outcome]: ...
 
@@ -34,7 +34,7 @@ class Station(Protocol):
 class _Local:
     def __init__(self, job: Job) -> None:
         self.worker = Worker(job)
-        self.subjects = self.worker.subjects()
+        self.survey = self.worker.survey()
 
     def submit(self, *request: Any) -> Future[Outcome]:
         future: Future[Outcome] = Future()
@@ -65,9 +65,9 @@ class RayWorker:
         self._worker = self._worker or Worker(transport.unpack(self._packed))
         return self._worker
 
-    def subjects(self) -> list[Subject] | str:
+    def survey(self) -> Survey | str:
         try:
-            return self._started().subjects()
+            return self._started().survey()
         except OpregError as error:
             return str(error)
 
@@ -76,8 +76,8 @@ class RayWorker:
 
 
 class _Remote:
-    def __init__(self, actor: Any, subjects: list[Subject]) -> None:
-        self._actor, self.subjects = actor, subjects
+    def __init__(self, actor: Any, survey: Survey) -> None:
+        self._actor, self.survey = actor, survey
 
     def submit(self, *request: Any) -> Future[Outcome]:
         future: Future[Outcome] = self._actor.request.remote(*request).future()
@@ -127,7 +127,7 @@ def cluster(job: Job, address: str) -> Iterator[list[Station]]:
             placed = actor_class.options(scheduling_strategy=affinity(node, False), **resources)
             actor = placed.remote(packed, threads)
             stack.callback(ray.kill, actor)
-            actors[actor.subjects.remote()] = actor
+            actors[actor.survey.remote()] = actor
         yield _ready(ray, actors, processor)
 
 

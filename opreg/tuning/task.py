@@ -1,7 +1,8 @@
-"""The search for one kernel on one kind of device: what to ask for next, and what to record."""
+"""What the searches for knobs and for structure share: their records, and their finals."""
 
 from __future__ import annotations
 
+import abc
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,13 +12,11 @@ import attrs
 from opreg.records import selection
 from opreg.records.record import Record, knob_key, standing
 from opreg.tuning import trials
-from opreg.tuning.search import Search
-from opreg.tuning.space import from_knobs, to_knobs, values_of
+from opreg.tuning.job import Subject
+from opreg.tuning.space import from_knobs
 from opreg.tuning.trials import Outcome
 from opreg.tuning.verdicts import judged, measured
-from opreg.tuning.workload import Subject
 
-_FINALISTS = 3
 _STARTS = 3
 _DECLINE_COST = 0.1  # of a trial; nothing is built
 
@@ -28,20 +27,23 @@ class Request:
 
     call: tuple[Any, ...]
     finish: Callable[[Outcome], list[Record]]
+    task: Task | None = None
 
 
-class Task:
+class Task(abc.ABC):
     """One search.
 
     Attributes:
         records: All of this search's, from earlier runs too.
         default: The default's outcome in this run, once it is known.
         running: The requests that are out.
+        like: The winners for the nearest shapes, which are tried first.
+        barred: The candidates that are not worth a place in the final.
     """
 
-    def __init__(
-        self, subject: Subject, own: Sequence[Record], others: Sequence[Record], seed: int
-    ) -> None:
+    finalists = 3
+
+    def __init__(self, subject: Subject, own: Sequence[Record], others: Sequence[Record]) -> None:
         blank = subject.blank
         self.subject, self.running = subject, 0
         self.records = [record for record in own if record.task == blank.task]
@@ -54,10 +56,8 @@ class Task:
             and (r.rule, r.version) == (blank.rule, blank.version)
         ]
         like.sort(key=lambda r: (r.family != blank.family, selection.distance(blank, r), -r.gain))
-        self._search = Search([from_knobs(record.knobs) for record in like[:_STARTS]], seed)
-        self._replays = [r for r in self.tried if r.knobs]
-        self._timed: dict[str, float] = {}
-        self._twins: set[str] = set()
+        self.like = like[:_STARTS]
+        self.barred: set[str] = set()
         self._finals: list[list[dict[str, Any]]] | None = None
 
     @property
@@ -84,46 +84,28 @@ class Task:
     def winner(self) -> Record | None:
         return next(iter(standing(self.records)), None)
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether more trials could gain nothing."""
+        return False
+
+    @abc.abstractmethod
     def baseline(self) -> Request:
-        def finish(outcome: Outcome) -> list[Record]:
-            self.default = outcome
-            self._tell(attrs.evolve(outcome, route=self.subject.default))
-            if any(record.status == "default" for record in self.records):
-                return []
-            return [self._record("default", to_knobs(values_of(self.subject.default)), outcome)]
+        """Return the timing of the default, which comes first."""
 
-        return Request(("trial", self.subject.step, {}, None, {}), finish)
-
+    @abc.abstractmethod
     def trial(self) -> Request | None:
         """Return the next step of the search, or None if there is none for now."""
-        if self._replays:
-            return self._replay(self._replays.pop(0))
-        if (values := self._search.ask()) is None:
-            return None
 
-        def finish(outcome: Outcome) -> list[Record]:
-            knobs = to_knobs(values_of(outcome.route) or values)
-            if outcome.binary in self._timed:
-                self._twins.add(knob_key(knobs))
-            self._tell(outcome)
-            return [self._record("failed" if outcome.error else "trial", knobs, outcome)]
-
-        return Request(("trial", self.subject.step, values, self.best, dict(self._timed)), finish)
-
-    def _replay(self, record: Record) -> Request:
-        values = from_knobs(record.knobs)
-
-        def finish(outcome: Outcome) -> list[Record]:
-            if values_of(outcome.route) == values:
-                self._search.tell(outcome.route, record.seconds)
+    def _baseline(self, knobs: dict[str, Any], outcome: Outcome) -> list[Record]:
+        self.default = outcome
+        if any(record.status == "default" for record in self.records):
             return []
+        return [self._record("default", knobs, outcome)]
 
-        return Request(("replay", self.subject.step, values), finish)
-
-    def _tell(self, outcome: Outcome) -> None:
-        if outcome.binary and outcome.seconds:
-            self._timed[outcome.binary] = outcome.seconds
-        self._search.tell(outcome.route, outcome.seconds)
+    def _judged(self, records: list[Record]) -> list[Record]:
+        """Return which records of a final to write now."""
+        return records
 
     def _record(self, status: Any, knobs: dict[str, Any], outcome: Outcome) -> Record:
         return measured(
@@ -133,9 +115,11 @@ class Task:
     def _finalists(self) -> list[dict[str, Any]] | None:
         """Return the knobs to time beside the default, or None if nothing is left to decide."""
         decided = max((r.time for r in self.records if r.is_final), default=-1)
-        if self.default is None or all(record.time <= decided for record in self.tried):
+        if self.default is None:
             return None
-        barred = self._twins | {knob_key(r.knobs) for r in self.records if r.status == "failed"}
+        if all(record.time <= decided for record in self.tried):
+            return [] if self.is_settled and self.subject.default and decided < 0 else None
+        barred = self.barred | {knob_key(r.knobs) for r in self.records if r.status == "failed"}
         usual = self.default.seconds or math.inf
         fastest = sorted(
             (
@@ -145,7 +129,7 @@ class Task:
             ),
             key=lambda record: record.seconds or 0,
         )
-        entries = [*standing(self.records), *fastest[:_FINALISTS]]
+        entries = [*standing(self.records), *fastest[: self.finalists]]
         return list({knob_key(r.knobs): r.knobs for r in entries if r.knobs}.values())
 
     @property
@@ -154,8 +138,7 @@ class Task:
         finalists = self._finalists()
         if not finalists or self.default is None:
             return 0.0
-        times = [self.default.seconds or 0.0, *[self.best or 0.0] * len(finalists)]
-        return sum(0.03 + (trials.ROUNDS + 2) * max(trials.TURN + t / 2, 1.5 * t) for t in times)
+        return trials.duration([self.default.seconds or 0.0, *[self.best or 0.0] * len(finalists)])
 
     def final(self) -> Request | None:
         """Return the next timing of finalists, or None once the winner is known."""
@@ -174,7 +157,8 @@ class Task:
                 pairs = list(zip(entries, rounds[1:], strict=True))
                 # One that has become the same binary as another must not go on standing.
                 same = [self._record("finalist", k, Outcome()) for k, times in pairs if not times]
-                return [*same, *judged(self.subject.blank, rounds[0], [p for p in pairs if p[1]])]
+                timed = [pair for pair in pairs if pair[1]]
+                return [*same, *self._judged(judged(self.subject.blank, rounds[0], timed))]
             if len(entries) > 1:  # one of them is at fault, so each meets the default alone
                 self._finals = [[knobs] for knobs in entries]
                 return []
@@ -183,4 +167,5 @@ class Task:
             return [self._record("failed", knobs, outcome) for knobs in entries]
 
         candidates = [*[{}] * bool(usual), *map(from_knobs, entries)]
-        return Request(("final", self.subject.step, candidates, usual or self.best or 1.0), finish)
+        call = ("final", self.subject.place, candidates, usual or self.best or 1.0)
+        return Request(call, finish, self)

@@ -14,7 +14,7 @@ from opreg.api import dispatch
 from opreg.extras import need
 from opreg.records.versions import Pinned
 from opreg.registry.op import Hooks, Op
-from opreg.tuning.workload import Job, TuningError
+from opreg.tuning.job import Job, TuningError
 
 _INSTALLED = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
 _INSTALLED.append(Path(__file__).parents[1])

@@ -4,41 +4,38 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 import numpy as np
-import optree
 
-from opreg import dim, dtypes
 from opreg.errors import BoundsError, ScheduleError
-from opreg.runtime import arrays
-from opreg.runtime.arrays import Array
-from opreg.runtime.cuda.stopwatch import Stopwatch
-from opreg.runtime.executable import Executable
-from opreg.runtime.platforms import platform_of
-from opreg.runtime.program import Plan
+from opreg.records.record import Record
 from opreg.schedules.context import Declined
-from opreg.spec import Spec
+from opreg.tuning import candidates
+from opreg.tuning.job import Place, Survey, TuningError
+from opreg.tuning.profiles import Profile
+from opreg.tuning.programs import Programs
 from opreg.tuning.space import Declaration, Route, Values
-from opreg.tuning.verdicts import disagreement
-from opreg.tuning.workload import TuningError, Workload
 
 ROUNDS = 11
 TURN = 0.008  # seconds for each finalist in each round
 DECLINED = "declined: "
 
-_TRIAL = 0.02
+_TRIAL, _STRUCTURE_TRIAL = 0.02, 0.05
+_FINAL = 0.4  # seconds for each finalist, beyond which it gets fewer rounds
+_FEWEST_ROUNDS = 3
 _SHORTEST_SAMPLE = 1e-4
 _CLEARLY_SLOW = 2
 _HOPELESS = 50
 _SETTING_UP = 10  # making the data and the reference may take this many time limits
 _KEPT_BYTES = 1 << 30
-_POISON = 0x7B  # in any type a large number, which an element that is never written keeps
+_KERNELS_IN_A_LIMIT = 8
+
+D = TypeVar("D", candidates.Answers, candidates.Operands)
 
 
 @attrs.frozen
@@ -49,6 +46,7 @@ class Outcome:
         route: The knobs that were declared before it ended.
         binary: A digest of the code, if it was built.
         rounds: For a final, each candidate's time in each round; none for a repeated binary.
+        profile: Of a whole program, and `rival` of the one that it took turns with.
         spoilt: The process may be damaged, and must not be used again.
     """
 
@@ -57,18 +55,10 @@ class Outcome:
     binary: str | None = None
     error: str | None = None
     rounds: tuple[tuple[float, ...], ...] = ()
+    profile: Profile | None = None
+    rival: Profile | None = None
+    survey: Survey | None = None
     spoilt: bool = False
-
-
-@attrs.frozen(eq=False)
-class _Data:
-    inputs: list[Array]
-    expected: tuple[Array, ...]
-    outputs: tuple[Array, ...]
-
-    @property
-    def nbytes(self) -> int:
-        return sum(array.nbytes for array in (*self.inputs, *self.expected, *self.outputs))
 
 
 class _Replayed(BaseException):
@@ -78,10 +68,10 @@ class _Replayed(BaseException):
 class Trials:
     """Serves requests. `notify` hears of each knob, and of each new time limit."""
 
-    def __init__(self, workload: Workload, notify: Callable[[Any], None]) -> None:
-        self._workload, self._notify = workload, notify
-        self._timeout = workload.job.timeout
-        self._data: dict[int, _Data] = {}
+    def __init__(self, programs: Programs, notify: Callable[[Any], None]) -> None:
+        self._programs, self._notify = programs, notify
+        self._timeout = programs.job.timeout
+        self._data: dict[Place, Any] = {}
         self._held = contextlib.ExitStack()  # a GPU's memory, for the length of a request
 
     def serve(self, method: str, *arguments: Any) -> Outcome:
@@ -97,7 +87,11 @@ class Trials:
             return Outcome(error=f"{kind}{error}", spoilt=True)
         return outcome
 
-    def replay(self, step: int, values: Values) -> Outcome:
+    def survey(self, place: Place) -> Outcome:
+        self._notify(self._timeout * _SETTING_UP)
+        return Outcome(survey=self._programs.survey(place))
+
+    def replay(self, place: Place, values: Values) -> Outcome:
         """Find the knobs that an earlier trial declared, without building it again."""
         left = set(values)
 
@@ -108,135 +102,141 @@ class Trials:
                 raise _Replayed
 
         with contextlib.suppress(_Replayed):
-            self._workload.schedule(step, values, declared)
+            self._programs.workload(place.program).schedule(place.step or 0, values, declared)
         return Outcome()
 
     def trial(
-        self, step: int, values: Values, best: float | None, timed: Mapping[str, float]
+        self, place: Place, values: Values, best: float | None, timed: Mapping[str, float]
     ) -> Outcome:
-        """Try one candidate. `timed` has the time of each binary that need not run again."""
-        data = self._prepared(step)
-        executable, binary = self._build(step, values, lambda *choice: self._notify(choice))
+        """Try a kernel's knobs. `timed` has the time of each binary that need not run again."""
+        candidate = self._kernel(place, values, lambda *choice: self._notify(choice))
+        binary = candidate.binary
         if binary in timed:
             return Outcome(seconds=timed[binary], binary=binary)
         limit = self._timeout * _SETTING_UP if best is None else self._run_limit(best)
         self._notify(limit)
-        clock = self._clock(executable, data)
-        first = self._checked(step, executable, data)
+        clock = candidate.clock()
+        first = candidate.check()
         start = time.perf_counter()
         samples = [clock(1) if first < 0.1 else first]
         if best is None or samples[0] < _CLEARLY_SLOW * best + _SHORTEST_SAMPLE:
             batch = _batch(samples[0])
             while len(samples) < 3 or time.perf_counter() - start < _TRIAL:
                 samples.append(clock(batch))
-        # Other work only ever adds time, so the quicker runs rank candidates best.
-        return Outcome(seconds=sorted(samples)[len(samples) // 5], binary=binary)
+        return Outcome(seconds=_typical(samples), binary=binary)
 
-    def final(self, step: int, candidates: Sequence[Values], slowest: float) -> Outcome:
+    def structure(self, place: Place, values: Values, rival: Values | None) -> Outcome:
+        """Try a program's decisions, in turns with those of `rival`."""
+        entries = [self._program(place, v) for v in (rival, values) if v is not None]
+        self._notify(self._timeout * _SETTING_UP)
+        if len(entries) == 1 or entries[0].binary != entries[1].binary:
+            if rival is not None:
+                self._notify(self._run_limit(_CLEARLY_SLOW * self._data[place].seconds) * 4)
+            entries[-1].check()
+        found = self._profiles(entries, _FEWEST_ROUNDS, _STRUCTURE_TRIAL)[0]
+        return Outcome(seconds=found[-1].seconds, profile=found[-1], rival=found[0])
+
+    def confirm(self, place: Place, records: Sequence[Record]) -> Outcome:
+        """Time a program that has the knobs of `records`, in turns with one that has none."""
+        self._notify(self._timeout * _SETTING_UP)
+        data = self._prepared(attrs.evolve(place, decisions=()))
+        usual = self._programs.runs(place, data.tame)
+        tuned = [attrs.evolve(usual[0], executable=self._programs.with_records(place, records))]
+        entries = [candidates.Whole(runs, (), data, self._held) for runs in (usual, tuned)]
+        (before, after), rounds = self._profiles(entries, _rounds(data.seconds), 2 * ROUNDS * TURN)
+        return Outcome(profile=after, rival=before, rounds=rounds)
+
+    def final(self, place: Place, offered: Sequence[Values], slowest: float) -> Outcome:
         """Time candidates in turns, between two checks of their answers."""
-        data = self._prepared(step)
-        distinct: dict[str, tuple[int, Executable]] = {}
-        for position, values in enumerate(candidates):
-            executable, binary = self._build(step, values, lambda *choice: None)
-            distinct.setdefault(binary, (position, executable))
+        distinct: dict[str, tuple[int, candidates.Candidate]] = {}
+        for position, values in enumerate(offered):
+            whole = place.step is None
+            built = self._program(place, values) if whole else self._kernel(place, values)
+            distinct.setdefault(built.binary, (position, built))
         entries = dict(distinct.values())
-        clocks = [(k, self._clock(executable, data)) for k, executable in entries.items()]
-        rounds: list[list[float]] = [[] for _ in candidates]
-        for number in range(ROUNDS if len(clocks) > 1 else 3):
+        clocks = [(k, entry.clock()) for k, entry in entries.items()]
+        rounds: list[list[float]] = [[] for _ in offered]
+        count = _rounds(slowest) if len(clocks) > 1 else _FEWEST_ROUNDS
+        for number in range(count):
             first = number % len(clocks)
             for k, clock in clocks[first:] + clocks[:first]:
                 self._notify(2 * self._run_limit(slowest))
-                if number in (0, ROUNDS - 1):
-                    self._checked(step, entries[k], data)
+                if number in (0, count - 1):
+                    entries[k].check()
                 rounds[k].append(_turn(clock))
         return Outcome(rounds=tuple(map(tuple, rounds)))
 
     def _run_limit(self, seconds: float) -> float:
         return min(self._timeout, 2 + _HOPELESS * seconds) + 10 * seconds
 
-    def _build(self, step: int, values: Values, declared: Any) -> tuple[Executable, str]:
-        self._notify(self._timeout)
-        return self._workload.build(step, self._workload.schedule(step, values, declared))
-
-    def _checked(self, step: int, executable: Executable, data: _Data) -> float:
-        """Run once, raise if the answer is wrong, and return roughly how long the run took."""
-        for output in data.outputs:
-            output.view(np.uint8).fill(_POISON)
+    def _profiles(
+        self, entries: Sequence[candidates.Whole], least: int, seconds: float
+    ) -> tuple[list[Profile], tuple[tuple[float, ...], ...]]:
+        """Return the profiles of programs that take turns, and each one's time in each round."""
+        clocks = [entry.steps() for entry in entries]
+        samples: list[list[list[float]]] = [[] for _ in entries]
         start = time.perf_counter()
-        executable.call_flat(data.inputs, data.outputs)
-        elapsed = time.perf_counter() - start
-        stages = self._workload.kernel(step).stages
-        depth = max(dim.estimate(s.points) // max(dim.estimate(s.size), 1) for s in stages)
-        for got, expected in zip(data.outputs, data.expected, strict=True):
-            if fault := disagreement(got, expected, min(depth, 1 << 20)):
-                raise TuningError(fault)
-        return 0.0 if platform_of(executable.target).on_device else elapsed
+        while len(samples[0]) < least or time.perf_counter() - start < seconds:
+            for own, clock in zip(samples, clocks, strict=True):
+                times = clock()
+                own.append(clock() if sum(times) < TURN else times)  # with the caches its own
+            if sum(samples[-1][-1]) > _CLEARLY_SLOW * sum(samples[0][-1]) + TURN:
+                break
+        typical = [[_typical(times) for times in zip(*own, strict=True)] for own in samples]
+        found = [entry.profile(times) for entry, times in zip(entries, typical, strict=True)]
+        return found, tuple(tuple(map(sum, own)) for own in samples)
 
-    def _clock(self, executable: Executable, data: _Data) -> Callable[[int], float]:
-        """Return a function from a number of runs to the time of one."""
-        if platform_of(executable.target).on_device:
-            watch = self._held.enter_context(Stopwatch(executable, data.inputs))
-            return lambda runs: watch.seconds()
-        run = functools.partial(Plan(executable.program, {}).run, (*data.inputs, *data.outputs))
+    def _kernel(
+        self, place: Place, values: Values, declared: Any = lambda *choice: None
+    ) -> candidates.Alone:
+        data, step = self._prepared(place), place.step or 0
+        workload = self._programs.workload(place.program)
+        self._notify(self._timeout)
+        built = workload.build(step, workload.schedule(step, values, declared))
+        return candidates.Alone(*built, data, self._held)
 
-        def clock(runs: int) -> float:
-            start = time.perf_counter()
-            for _ in range(runs):
-                run()
-            return (time.perf_counter() - start) / runs
+    def _program(self, place: Place, values: Values) -> candidates.Whole:
+        data = self._prepared(place)
+        self._notify(self._timeout * (1 + data.kernels / _KERNELS_IN_A_LIMIT))
+        place = attrs.evolve(place, decisions=tuple(sorted(values.items())))
+        runs, made = self._programs.runs(place, data.tame), self._programs.decisions(place)
+        return candidates.Whole(runs, made, data, self._held)
 
-        return clock
-
-    def _prepared(self, step: int) -> _Data:
-        if step not in self._data:
+    def _prepared(self, place: Place) -> Any:
+        if place not in self._data:
             self._notify(self._timeout * _SETTING_UP)
             while sum(data.nbytes for data in self._data.values()) > _KEPT_BYTES:
                 del self._data[next(iter(self._data))]
-            self._data[step] = self._make_data(step)
-        return self._data[step]
-
-    def _make_data(self, step: int) -> _Data:
-        """Run the function as far as the kernel, so that it gets realistic indices and lengths."""
-        reference = self._workload.reference(step)
-
-        def attempt(tame: bool) -> _Data:
-            inputs = self._workload.operands(step, self._arguments(tame))
-            expected = reference.call_flat(inputs)
-            return _Data(inputs, expected, tuple(map(np.empty_like, expected)))
-
-        # Against NaN, or an index out of range, a wrong answer would not show.
-        with contextlib.suppress(BoundsError):
-            data = attempt(tame=False)
-            if all(np.isfinite(array).all() for array in data.expected):
-                return data
-        try:
-            return attempt(tame=True)
-        except BoundsError as error:
-            raise TuningError(f"{error}; give example arrays that the function accepts") from None
-
-    def _arguments(self, tame: bool) -> list[Array]:
-        rng = np.random.default_rng(0)
-        nested: Any = self._workload.job.arguments
-        return [
-            _random(spec, rng, tame)
-            if isinstance(leaf, Spec)
-            else arrays.plain(np.asarray(leaf, dtypes.to_numpy(spec.dtype)))
-            for leaf, spec in zip(
-                optree.tree_leaves(nested), self._workload.whole.inputs, strict=True
-            )
-        ]
+            make: Any = candidates.Answers.of if place.step is None else candidates.Operands.of
+            self._data[place] = _on_sound_data(functools.partial(make, self._programs, place))
+        return self._data[place]
 
 
-def _random(spec: Spec, rng: np.random.Generator, tame: bool) -> Array:
-    shape: Any = spec.shape
-    dtype = dtypes.concrete(spec.dtype)
-    arrays.check_memory(8 * math.prod(shape), "a random input")
-    values: Any
-    if dtypes.is_float(dtype):
-        values = rng.uniform(0.1, 0.9, shape) if tame else rng.standard_normal(shape, np.float32)
-    else:
-        values = rng.integers(0, 2 if tame else {"bool": 2, "uint8": 256}.get(dtype, 10), shape)
-    return np.asarray(values, dtypes.to_numpy(dtype))
+def _on_sound_data(attempt: Callable[[bool], D]) -> D:
+    """Against NaN, or an index out of range, a wrong answer would not show: then use tame data."""
+    with contextlib.suppress(BoundsError):
+        data = attempt(False)
+        if all(np.isfinite(array).all() for array in data.expected):
+            return data
+    try:
+        return attempt(True)
+    except BoundsError as error:
+        raise TuningError(f"{error}; give example arrays that the function accepts") from None
+
+
+def _rounds(slowest: float) -> int:
+    return max(_FEWEST_ROUNDS, min(ROUNDS, int(_FINAL / slowest)))
+
+
+def duration(times: Sequence[float]) -> float:
+    """Return roughly how many seconds a final takes between candidates of these times."""
+    rounds = _rounds(max(times) or 1)
+    return sum(0.03 + (rounds + 2) * max(TURN + t / 2, 1.5 * t) for t in times)
+
+
+def _typical(samples: Sequence[float]) -> float:
+    """Other work only ever adds time, so the quicker runs rank candidates best."""
+    return sorted(samples)[len(samples) // 5]
 
 
 def _batch(seconds: float) -> int:

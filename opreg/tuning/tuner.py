@@ -13,7 +13,8 @@ from typing import Any
 import optree
 
 from opreg import records
-from opreg.api.dispatch import name_of
+from opreg.api.dispatch import name_of, pins_of
+from opreg.api.pins import Pins
 from opreg.errors import AttrError, blaming
 from opreg.extras import need
 from opreg.records import files, library
@@ -21,10 +22,11 @@ from opreg.runtime import arrays
 from opreg.spec import Spec
 from opreg.target import Target, to_target
 from opreg.tuning import pools
+from opreg.tuning.campaign import Budget
+from opreg.tuning.job import Job, TuningError
 from opreg.tuning.progress import shown
-from opreg.tuning.report import KernelResult, TuningReport
-from opreg.tuning.session import Budget, Session
-from opreg.tuning.workload import Job, TuningError
+from opreg.tuning.report import TuningReport
+from opreg.tuning.session import Session
 
 _LONGEST_TIMEOUT = 100_000
 
@@ -41,8 +43,9 @@ def tune(
     timeout: float = 10.0,
     seed: int = 0,
     progress: bool = True,
+    decisions: Pins = None,
 ) -> TuningReport:
-    """Search the knobs of a function's kernels, and add what is found to a log.
+    """Search a function's structure and its kernels' knobs, and add what is found to a log.
 
     Args:
         fn: An `Op`, a function of values, or a gradient such as `opreg.backprop(op)`.
@@ -56,9 +59,11 @@ def tune(
         timeout: The seconds that a candidate may take to build, and to run.
         seed: For the search's random choices.
         progress: Whether to show progress, and print the table at the end.
+        decisions: Choices of structure to pin, beside any that `fn` was jitted with.
     """
     budget = budget_of(trials, seconds)
-    report = search(job_of(fn, specs, target, timeout), budget, log, logs, ray, seed, progress)
+    job = job_of(fn, specs, target, timeout, decisions)
+    report = search(job, budget, log, logs, ray, seed, progress)
     if progress:
         print(report)
     return report
@@ -84,19 +89,22 @@ def search(
             session = Session(stations, path, others, budget, int(seed))
             with shown(progress) as show:
                 session.run(show)
-        for task in session.tasks:
+        for task in (task for campaign in session.campaigns for task in campaign.kernels):
             if task.default and task.default.error and task.winner is None:
                 blank = task.subject.blank
                 raise TuningError(
                     f"every trial of the kernel {blank.operators!r} failed; "
                     f"with default knobs: {task.default.error}"
                 )
-    kernels = [KernelResult.of(t.subject.blank, t.records, t.subject.count) for t in session.tasks]
-    return TuningReport(tuple(kernels), Path(log), time.monotonic() - budget.start)
+    return TuningReport.of(session.campaigns, Path(log), time.monotonic() - budget.start)
 
 
 def job_of(
-    fn: Callable[..., Any], specs: Sequence[Any], target: Target | str | None, timeout: float = 10.0
+    fn: Callable[..., Any],
+    specs: Sequence[Any],
+    target: Target | str | None,
+    timeout: float = 10.0,
+    decisions: Pins = None,
 ) -> Job:
     """Return the job, with its examples in this process's memory."""
     if not (_is_positive(timeout) and timeout <= _LONGEST_TIMEOUT):
@@ -110,7 +118,7 @@ def job_of(
     nested: Any = tuple(specs)
     chosen = arrays.target_of(optree.tree_leaves(nested)) if target is None else to_target(target)
     arguments: Any = optree.tree_map(plain, nested)
-    return Job(fn, arguments, chosen, float(timeout))
+    return Job(fn, arguments, chosen, float(timeout), pins_of(fn, decisions))
 
 
 def budget_of(trials: Any, seconds: Any) -> Budget:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -21,19 +21,38 @@ _STANDARD_ERRORS = 3
 _FEWEST_ROUNDS = 3
 _EPSILON = {"float16": 2**-10, "bfloat16": 2**-7, "float32": 2**-23, "float64": 2**-52}
 _CHUNK = 1 << 16
+_TIPPED = 0.01
+_NEAR_BOUND = 1.1
 
 
-def disagreement(got: Array, expected: Array, depth: int) -> str | None:
-    """Describe the first difference that reordering `depth` additions does not explain."""
+def is_at_bound(seconds: float | None, bound: float | None) -> bool:
+    """Say whether a kernel is so near its bound that a search could gain little."""
+    return bool(seconds and bound and seconds <= _NEAR_BOUND * bound)
+
+
+def disagreement(
+    got: Array, expected: Array, depth: int, through: Collection[str] = ()
+) -> str | None:
+    """Describe the first difference that reordering `depth` additions does not explain.
+
+    Args:
+        through: For a whole function, the types of float that it computes in. Their rounding may
+            move a result as the least precise would, or tip an integer over to the next.
+    """
+    got, expected = got.reshape(-1), expected.reshape(-1)
     if np.array_equal(got.view(np.uint8), expected.view(np.uint8)):
         return None
     dtype = dtypes.name_of(expected.dtype)
     tolerance = scale = 0.0
     if dtypes.is_float(dtype):
-        tolerance = 2 * _EPSILON[dtype] + _EPSILON[dtypes.computing(dtype)] * (64 + 8 * depth**0.5)
+        coarsest = max([dtype, *through], key=_EPSILON.__getitem__)
+        rounding = _EPSILON[dtypes.computing(coarsest)] * (64 + 8 * depth**0.5)
+        tolerance = 2 * _EPSILON[coarsest] + rounding
         sizes = np.abs(expected[:: expected.size // _CHUNK + 1].astype(np.float64))
         sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
         scale = float(np.median(sizes)) if sizes.size else 0.0  # a sum may cancel to nearly 0
+        scale = max(scale, float(sizes.mean())) if through and sizes.size else scale
+    tips = bool(through) and dtypes.is_integer(dtype)
     for start in range(0, expected.size, _CHUNK):
         a, b = got[start : start + _CHUNK], expected[start : start + _CHUNK]
         if tolerance:
@@ -42,6 +61,8 @@ def disagreement(got: Array, expected: Array, depth: int) -> str | None:
                 same = np.isclose(a, b, tolerance, tolerance * scale, equal_nan=True)
         else:
             same = a.view(f"u{a.itemsize}") == b.view(f"u{a.itemsize}")
+            if tips and np.count_nonzero(~same) <= _TIPPED * same.size:
+                same |= np.maximum(a, b) - np.minimum(a, b) == 1
         if not same.all():
             at = int(np.argmin(same))
             return f"wrong answer: element {start + at} is {a[at]}, and should be {b[at]}"

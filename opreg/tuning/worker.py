@@ -24,9 +24,10 @@ import attrs
 
 from opreg.runtime.platforms import platform_of
 from opreg.tuning import transport
+from opreg.tuning.job import Job, Place, Survey, TuningError
+from opreg.tuning.programs import Programs
 from opreg.tuning.space import Declaration
 from opreg.tuning.trials import Outcome, Trials
-from opreg.tuning.workload import Job, Subject, TuningError, Workload
 
 _STARTING = 300.0
 _GRACE = 5
@@ -43,19 +44,19 @@ class Worker:
         platform = platform_of(job.target)
         if not platform.present():
             raise TuningError("there is no GPU to tune on; use a Ray cluster, or the GPU bundle")
-        self._workload = Workload(job)
-        if reason := self._workload.whole.program.unrunnable:
+        self._programs = Programs(job)
+        if reason := self._programs.compiled(Place()).program.unrunnable:
             raise TuningError(f"candidates must run where they are tuned, but {reason}")
         self._pid: int | None = None
         self._forks = not platform.on_device
 
-    def subjects(self) -> list[Subject]:
-        return self._workload.subjects
+    def survey(self) -> Survey:
+        return self._programs.survey(Place())
 
     def request(self, *request: Any) -> Outcome:
         """Have the process call a method of `Trials`. A crash or a hang is an outcome too."""
         route: list[tuple[Declaration, str]] = []
-        limit = self._workload.job.timeout
+        limit = self._programs.job.timeout
         try:
             if self._pid is None:
                 self._start()
@@ -90,9 +91,9 @@ class Worker:
                     self._pid = os.fork()
                 if self._pid == 0:
                     self._pipe.close()
-                    _serve(theirs, self._output.fileno(), self._workload)
+                    _serve(theirs, self._output.fileno(), self._programs)
                 return
-            packed, number = transport.pack(self._workload.job), theirs.fileno()
+            packed, number = transport.pack(self._programs.job), theirs.fileno()
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _ENTRY, str(number), *sys.path],
                 stdout=self._output,
@@ -123,7 +124,7 @@ class Worker:
         return ": ".join([f"crashed ({how})", *last])
 
 
-def _serve(pipe: Connection, output: int, workload: Workload | None) -> NoReturn:
+def _serve(pipe: Connection, output: int, programs: Programs | None) -> NoReturn:
     """Answer requests until the parent goes. This never returns into the code that forked."""
     try:
         faulthandler.disable()
@@ -136,8 +137,8 @@ def _serve(pipe: Connection, output: int, workload: Workload | None) -> NoReturn
         os.dup2(output, 1)
         os.dup2(output, 2)
         sys.stdout = sys.stderr = os.fdopen(2, "w", buffering=1, closefd=False)
-        if workload is None:
-            workload = Workload(transport.unpack(pipe.recv_bytes()))
+        if programs is None:
+            programs = Programs(transport.unpack(pipe.recv_bytes()))
             pipe.send(None)
 
         def notify(message: Any) -> None:
@@ -145,10 +146,10 @@ def _serve(pipe: Connection, output: int, workload: Workload | None) -> NoReturn
                 signal.alarm(math.ceil(message) + _GRACE)
             pipe.send(message)
 
-        trials = Trials(workload, notify)
+        trials = Trials(programs, notify)
         while True:
             request = pipe.recv()
-            notify(workload.job.timeout)
+            notify(programs.job.timeout)
             outcome = trials.serve(*request)
             signal.alarm(0)
             pipe.send(outcome)

@@ -11,54 +11,26 @@ import numpy as np
 import optree
 
 from opreg import dim, dtypes
-from opreg.api.dispatch import compile_with
 from opreg.backends import backend_for
 from opreg.compiler import kernels
 from opreg.compiler.kernels import Compiled
-from opreg.compiler.options import Choices, Options
+from opreg.compiler.options import Choices
 from opreg.dim import Extent
-from opreg.errors import OpregError, ShapeError
 from opreg.ir import stages
 from opreg.ir.stages import Stage
 from opreg.records import identity
-from opreg.records.record import Record
-from opreg.runtime import control
+from opreg.runtime import bound, control
 from opreg.runtime.arrays import Array
-from opreg.runtime.control import Place, StepLoop
+from opreg.runtime.control import StepLoop
 from opreg.runtime.executable import Executable
 from opreg.runtime.slot import Slot
 from opreg.schedules.context import Scheduler
 from opreg.spec import Spec
-from opreg.target import Target
 from opreg.transforms.kernel import Kernel
-from opreg.tuning.space import Declaration, Route, Values, to_knobs
+from opreg.tuning.job import Place, Subject
+from opreg.tuning.space import Declaration, Values, to_knobs
 
 _WHILE_TURNS = 16  # a guess, by which to share out the trials
-
-
-class TuningError(OpregError, RuntimeError):
-    """Tuning cannot go on."""
-
-
-@attrs.frozen(eq=False)
-class Job:
-    """What to tune. The leaves of `arguments` are Specs, NumPy arrays and numbers."""
-
-    fn: Callable[..., Any]
-    arguments: tuple[Any, ...]
-    target: Target
-    timeout: float = 10.0
-
-
-@attrs.frozen(eq=False)
-class Subject:
-    """A kernel to tune, which is first run as the program's `step`, and `count` times in all."""
-
-    blank: Record
-    step: int
-    count: int
-    default: Route
-    work: int
 
 
 class _Steered(Scheduler):
@@ -80,27 +52,24 @@ class _Steered(Scheduler):
 
 
 class Workload:
-    """A job compiled with default knobs."""
+    """A program that was compiled with default knobs, at `place` in its job."""
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
-        options = Options(choices=Choices(logs=None, as_written=True))
-        self.whole = compile_with(job.fn, job.arguments, job.target, options)
-        if dynamic := dim.names(*[e for spec in self.whole.inputs for e in spec.shape]):
-            raise ShapeError(
-                f"tuning needs a size for the extent {min(dynamic)!r}; give a usual one, and the "
-                "records will serve the dynamic kernels too"
-            )
+    def __init__(self, whole: Executable, place: Place) -> None:
+        self.whole, self.target = whole, whole.target
         found: dict[Any, Subject] = {}
         for step, count in _runs(self.whole.program.order):
             report = self.whole.kernels[step]
-            blank = identity.blank(report.kernel, job.target, report.rule)
+            blank = identity.blank(report.kernel, self.target, report.rule)
             declared = [
                 Declaration.of(n, report.knob_options[n], v) for n, v in report.knobs.items()
             ]
             route = tuple((declaration, declaration.default) for declaration in declared)
+            if "chosen" in report.knob_sources.values():  # no record applies to a pinned kernel
+                continue
             work = sum(map(stages.work, report.kernel.stages))
-            known = found.get(blank.task) or Subject(blank, step, 0, route, work)
+            least = bound.total([step], {step: report.bound}) or None
+            here = attrs.evolve(place, step=step)
+            known = found.get(blank.task) or Subject(blank, here, 0, route, work, least)
             found[blank.task] = attrs.evolve(known, count=known.count + count)
         self.subjects = list(found.values())
 
@@ -112,7 +81,7 @@ class Workload:
         self, step: int, wanted: Values, declared: Callable[[Declaration, str], None]
     ) -> Scheduler:
         """Apply the kernel's rule, calling `declared` for each knob."""
-        kernel, target = self.kernel(step), self.job.target
+        kernel, target = self.kernel(step), self.target
         s: _Steered = backend_for(target).scheduler(kernel, kind=_Steered)
         s.wanted, s.declared = wanted, declared
         s.as_written = True  # each candidate's results are compared
@@ -133,8 +102,9 @@ class Workload:
     def reference(self, step: int) -> Executable:
         """Return what candidates must agree with. A user's default may be as wrong as any."""
         kernel = self.kernel(step)
-        choices = Choices(scheduled=kernel.call is None, logs=None)
-        return self._alone(step, kernels.compile_kernel(kernel, self.job.target, choices))
+        general = kernels.DECIDED_AGAINST in self.whole.kernels[step].declined.values()
+        choices = Choices(scheduled=kernel.call is None, logs=None, general=general)
+        return self._alone(step, kernels.compile_kernel(kernel, self.target, choices))
 
     def _reads(self, step: int) -> list[tuple[Slot, Spec]]:
         kernel, slots = self.kernel(step), self.whole.program.steps[step].tensors
@@ -161,7 +131,7 @@ class Workload:
         program = self.whole.program
         cursors = {c.slot: c for loop in control.loops_in(program.order) for c in loop.cursors}
 
-        def place(slot: Slot, offset: Any = 0) -> Place:
+        def place(slot: Slot, offset: Any = 0) -> control.Place:
             cursor = cursors.get(slot)  # a carry's first memory has a likely value at any time
             return place(cursor.start, offset + cursor.offset) if cursor else (slot, offset)
 
@@ -231,7 +201,7 @@ class Workload:
         )
         flat: list[Any] = [(0,) * len(specs) for specs in (inputs, outputs)]
         taken, given = (optree.tree_structure(leaves) for leaves in flat)
-        return Executable(part, self.job.target, (), taken, given)
+        return Executable(part, self.target, (), taken, given)
 
 
 def _runs(order: Sequence[int | StepLoop], count: Any = 1) -> Iterator[tuple[int, int]]:

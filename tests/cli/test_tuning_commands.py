@@ -10,8 +10,9 @@ from opreg.tuning import offline
 def test_tune_a_gradient_then_show_plot_merge_and_prune(shell):
     line = "tune my_ops.py:shift float32[50,70] by=2 --gradient --trials 3 --log a.jsonl --json"
     report = json.loads(shell(line))
-    (shown,) = json.loads(shell("logs show a.jsonl --json"))
-    assert report["trials"] == shown["trials"] == 3 and shown["seconds"] == report["seconds"]
+    shown = json.loads(shell("logs show a.jsonl --json"))
+    assert report["trials"] == sum(search["trials"] for search in shown) == 3
+    assert report["seconds"] in [search["seconds"] for search in shown]
     shell("logs plot a.jsonl -o a.svg")
     assert "<svg" in Path("a.svg").read_text()
 
@@ -21,9 +22,10 @@ def test_tune_a_gradient_then_show_plot_merge_and_prune(shell):
     Path("sorted.jsonl").write_text("\n".join(json.dumps(r, sort_keys=True) for r in records))
     shell("logs merge a.jsonl sorted.jsonl -o b.jsonl")
     assert Path("b.jsonl").read_text() == Path("a.jsonl").read_text() + newer
-    assert "has 1" in shell("logs prune b.jsonl")
+    assert f"has {sum(search['decided'] for search in shown)}" in shell("logs prune b.jsonl")
     assert Path("b.jsonl").read_text().endswith(newer)
-    assert json.loads(shell("logs show b.jsonl --json"))[0]["knobs"] == shown["knobs"]
+    winners = lambda searches: [search["knobs"] for search in searches if search["decided"]]
+    assert winners(json.loads(shell("logs show b.jsonl --json"))) == winners(shown) != []
 
 
 @pytest.mark.filterwarnings("ignore:.*skipped")

@@ -11,7 +11,7 @@ from opreg.records import files, versions
 from opreg.registry import names
 from opreg.runtime.cpu.threads import thread_count
 from opreg.tuning import pools
-from opreg.tuning.workload import TuningError
+from opreg.tuning.job import TuningError
 
 
 def test_a_ray_cluster_finishes_after_losing_its_worker(tmp_path, monkeypatch):

@@ -6,7 +6,8 @@ import pytest
 import opreg
 from opreg import Spec, ops
 from opreg.records import files
-from opreg.tuning.workload import Job, TuningError, Workload
+from opreg.tuning.job import Job, Place, TuningError
+from opreg.tuning.programs import Programs
 
 X = Spec((4096,), "float32")
 
@@ -76,7 +77,7 @@ def test_a_kernel_that_time_did_not_reach_is_unfinished(tmp_path):
 
 def test_each_kernel_alone_gets_what_the_whole_function_would_give_it(rng):
     a, b = rng.standard_normal((2, 24, 24), np.float32)
-    workload = Workload(Job(lambda a: ops.relu(a @ b) @ b, (a,), opreg.Target()))
+    workload = Programs(Job(lambda a: ops.relu(a @ b) @ b, (a,), opreg.Target())).workload(Place())
     last = len(workload.whole.kernels) - 1
     (result,) = workload.reference(last).call_flat(workload.operands(last, [a]))
     assert last > 0

@@ -36,7 +36,7 @@ def command(
     seed: options.Seed = 0,
     json: options.Json = False,
 ) -> None:
-    """Search for faster knob values, and add them to a tuning log."""
+    """Search for a faster structure and knob values, and add them to a tuning log."""
     from opreg.cli import invocation
     from opreg.tuning import tuner
 
