@@ -8,7 +8,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # Installed ahead of the extras, so that tests and timings always meet the same release.
 TORCH := torch==2.13.0
 
-.PHONY: test test-models lint demo bench gpu-bundle
+.PHONY: test test-models lint demo bench gpu-bundle gpu-evidence
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -32,6 +32,9 @@ bench: $(VENV)/.installed-bench
 
 gpu-bundle: $(VENV)/.installed-test
 	$(BIN)/python -m benchmarks.gpu build/gpu-bundle $(ARGS)
+
+gpu-evidence: $(VENV)/.installed-test
+	$(BIN)/python -m benchmarks.gpu.evidence $(ARGS)
 
 $(VENV)/.created:
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

@@ -59,7 +59,7 @@ std::vector<Touch> touches, bank_touches;
 // For each tensor, the latest block to read and to write each of its sectors.
 std::vector<unsigned*> stamps;
 unsigned block_number;
-long long* counts;
+long long *counts, *sample;
 char message[400];
 
 void yield(State state, int line) {
@@ -237,6 +237,7 @@ void* emulate_access(const void* base, long long index, int size, int count, int
     touches.push_back({request_at(2 * line + writes), start, size * count});
     unsigned& stamp = stamps[tensor][2 * (start / kSector - (uintptr_t)base / kSector) + writes];
     counts[4] += stamp != block_number;
+    if (sample && !stamp) sample[2 + 2 * tensor + writes]++;
     stamp = block_number;
   }
   return (void*)start;
@@ -291,10 +292,12 @@ unsigned short narrow(float value) {
 
 // Returns "" or "line|fault". `shape` is the grid, the block and its dynamic shared memory.
 // `totals`, if given, gains the counts that `Traffic` in emulator.py describes.
+// `part`, if given, has the first block to run and the one to stop at. After those it gains, for
+// each tensor, how many different sectors are read and written.
 const char* emulate_launch(void (*entry)(const long long*), const long long* values,
                            const long long* bytes, int tensors, int inputs, const long long* shape,
-                           int backwards, long long* totals) {
-  kernel = entry, arguments = values, tensor_bytes = bytes, counts = totals;
+                           int backwards, long long* totals, long long* part) {
+  kernel = entry, arguments = values, tensor_bytes = bytes, counts = totals, sample = part;
   tensor_count = tensors, read_only = inputs, dynamic_bytes = shape[6], *message = 0, epoch = 0;
   gridDim = {(unsigned)shape[0], (unsigned)shape[1], (unsigned)shape[2]};
   blockDim = {(unsigned)shape[3], (unsigned)shape[4], (unsigned)shape[5]};
@@ -310,8 +313,8 @@ const char* emulate_launch(void (*entry)(const long long*), const long long* val
     stamps.push_back((unsigned*)calloc(2 * (bytes[k] / kSector + 2), sizeof(unsigned)));
     if (!stamps.back()) strcpy(message, "0|there is no memory to count transactions in");
   }
-  long long blocks = shape[0] * shape[1] * shape[2];
-  for (long long k = 0; k < blocks && !*message; k++) {
+  long long blocks = part ? part[1] : shape[0] * shape[1] * shape[2];
+  for (long long k = part ? part[0] : 0; k < blocks && !*message; k++) {
     long long b = backwards ? blocks - 1 - k : k;
     blockIdx = {unsigned(b % shape[0]), unsigned(b / shape[0] % shape[1]), unsigned(b / shape[0] / shape[1])};
     run_block(size, backwards);

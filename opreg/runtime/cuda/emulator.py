@@ -87,7 +87,15 @@ def _runtime() -> tuple[ctypes.CDLL, bytes]:
         library = ctypes.CDLL(str(path))
         pointer, number = ctypes.c_void_p, ctypes.c_int
         library.emulate_launch.restype = ctypes.c_char_p
-        library.emulate_launch.argtypes = [*[pointer] * 3, number, number, pointer, number, pointer]
+        library.emulate_launch.argtypes = [
+            *[pointer] * 3,
+            number,
+            number,
+            pointer,
+            number,
+            pointer,
+            pointer,
+        ]
         return library, path.read_bytes()
 
 
@@ -106,40 +114,64 @@ def _kernels(source: str, entries: tuple[str, ...]) -> ctypes.CDLL:
         return ctypes.CDLL(str(_build(folder, "kernels.so", text, *flags)))
 
 
-def run_step(step: CudaStep, tensors: Sequence[Array], sizes: Mapping[str, int]) -> Traffic:
-    """Run `step` on contiguous arrays, one for each of its tensors."""
+def _run(
+    step: CudaStep,
+    launch: Launch,
+    tensors: Sequence[Array],
+    sizes: Mapping[str, int],
+    totals: Array | None,
+    part: Array | None = None,
+) -> None:
+    """Run a launch forwards and add to `totals`, or else backwards."""
     addresses = [tensor.ctypes.data for tensor in tensors]
     extents = [dim.evaluate(extent, sizes) for extent in step.extents]
     values = np.array([*addresses, *extents], np.int64)
     lengths = np.array([tensor.nbytes for tensor in tensors], np.int64)
-    written = [tensor.reshape(-1).view(np.uint8) for tensor in tensors[step.reads :]]
-    entries = tuple(launch.entry(sizes, addresses) for launch in step.launches)
+    entries = tuple(each.entry(sizes, addresses) for each in step.launches)
+    shape = np.array([*launch.grid(sizes), *launch.block, launch.dynamic_bytes], np.int64)
+    fault = _runtime()[0].emulate_launch(
+        _kernels(step.module.source, entries)[f"run_{launch.entry(sizes, addresses)}"],
+        *(values.ctypes.data, lengths.ctypes.data, len(tensors), step.reads),
+        *(shape.ctypes.data, totals is None),
+        *[None if counts is None else counts.ctypes.data for counts in (totals, part)],
+    )
+    if fault:
+        line, what = fault.decode().split("|", 1)
+        code = step.module.source.splitlines()[int(line) - 1].strip()
+        raise ScheduleError(what + (f", at line {line}: {code}" if int(line) else ""))
+
+
+def sample(
+    step: CudaStep, launch: Launch, tensors: Sequence[Array], blocks: range
+) -> tuple[Traffic, Array]:
+    """Run some blocks of a launch of static size, once.
+
+    Return their traffic, and for each tensor how many different sectors they read and write.
+    """
     totals = np.zeros(len(attrs.fields(Traffic)), np.int64)
-
-    def run(launch: Launch, entry: str, *, backwards: bool) -> None:
-        shape = np.array([*launch.grid(sizes), *launch.block, launch.dynamic_bytes], np.int64)
-        fault = _runtime()[0].emulate_launch(
-            _kernels(step.module.source, entries)[f"run_{entry}"],
-            *(values.ctypes.data, lengths.ctypes.data, len(tensors), step.reads),
-            *(shape.ctypes.data, backwards, None if backwards else totals.ctypes.data),
-        )
-        if fault:
-            line, what = fault.decode().split("|", 1)
-            code = step.module.source.splitlines()[int(line) - 1].strip()
-            raise ScheduleError(what + (f", at line {line}: {code}" if int(line) else ""))
-
+    part = np.array([(blocks.start, blocks.stop), *[(0, 0)] * len(tensors)], np.int64)
     with native.lock:
-        for launch, entry in zip(step.launches, entries, strict=True):
+        _run(step, launch, tensors, {}, totals, part)
+    return Traffic(*map(int, totals)), part[1:]
+
+
+def run_step(step: CudaStep, tensors: Sequence[Array], sizes: Mapping[str, int]) -> Traffic:
+    """Run `step` on contiguous arrays, one for each of its tensors."""
+    written = [tensor.reshape(-1).view(np.uint8) for tensor in tensors[step.reads :]]
+    totals = np.zeros(len(attrs.fields(Traffic)), np.int64)
+    with native.lock:
+        for launch in step.launches:
             _check_limits(launch)
             if not all(launch.grid(sizes)):
                 continue
             before = [memory.copy() for memory in written]
-            run(launch, entry, backwards=True)
+            _run(step, launch, tensors, sizes, None)
             first = [memory.copy() for memory in written]
             for memory, old in zip(written, before, strict=True):
                 memory[:] = old
-            run(launch, entry, backwards=False)
+            _run(step, launch, tensors, sizes, totals)
             if launch.reproducible and not all(map(np.array_equal, first, written)):
+                entry = launch.entry(sizes, [tensor.ctypes.data for tensor in tensors])
                 raise ScheduleError(f"the result of {entry} depends on the order of its threads")
     last_traffic[step] = Traffic(*map(int, totals))
     return last_traffic[step]
