@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import opreg
-from benchmarks.gpu import build, checks, run
+from benchmarks.gpu import build, checks, run, tables
 from benchmarks.gpu.case import leaves
 from benchmarks.gpu.cases import CASES
 from benchmarks.gpu.machines import Emulator
@@ -135,3 +135,24 @@ def test_a_folder_that_is_not_a_bundle_is_left_alone(tmp_path):
     with pytest.raises(build.BundleError, match="no name matches"):
         build.build(tmp_path / "new", TARGET, ["no such name"])
     assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]
+
+
+def test_results_become_the_manuals_tables_with_their_failures(tmp_path):
+    seconds = {"opreg": 2e-4, "PyTorch": 6e-4, "fused": 3e-4, "copy": 1e-4}
+    right = {"name": "memory/relu", "errors": [], "inputs": ["float32[9]"], "seconds": seconds}
+    wrong = right | {"name": "memory/tanh", "errors": ["wrong"]}
+    device = {"name": "H0", "driver": "13.0"}
+    results = {"emulated": False, "device": device, "torch": "2", "benchmarks": [right, wrong]}
+    page, path = tmp_path / "page.md", tmp_path / "results.json"
+    page.write_text(f"before\n{tables.START}\nold\n{tables.END}\nafter")
+    path.write_text(json.dumps(results))
+    tables.main([str(path), "--into", str(page)])
+    text = page.read_text()
+    assert text.startswith("before") and text.endswith("after") and "old" not in text
+    assert "1 of 2 entries passed. These failed: `memory/tanh`" in text
+    relu, tanh = text.splitlines()[-4:-2]
+    assert "1.50x" in relu and "50% of a copy" in relu and "failed" in tanh and "x " not in tanh
+    path.write_text(json.dumps(results | {"emulated": True}))
+    with pytest.raises(SystemExit, match="not results from a GPU"):
+        tables.main([str(path), "--into", str(page)])
+    assert page.read_text() == text
