@@ -27,6 +27,8 @@ def define(
     names: Sequence[str],
     specs: Sequence[Spec | None],
     parameters: Sequence[Any] = (),
+    *,
+    for_gpu: bool = False,
 ) -> Definition:
     """Run `function` on a tensor for each of `specs`, and check what it defines.
 
@@ -37,7 +39,7 @@ def define(
         for name, spec in zip(names, specs, strict=True)
     ]
     largest = max((dim.estimate(spec.size) for spec in specs if spec), default=0)
-    with tracing.tracing(operator, largest) as state, dim.strict_equality():
+    with tracing.tracing(operator, largest, for_gpu) as state, dim.strict_equality():
         result = dim.call_back(
             function,
             *[Tensor(i, s.dtype) if i and s else None for i, s in zip(inputs, specs, strict=True)],

@@ -16,6 +16,8 @@ from opreg.ir.stages import Compute, State, count
 
 LARGEST_PADDED = 1 << 28  # elements of a stage that is sized for a loop's longest run
 _FEW_RESULTS = 16
+_GPU_THREADS, _WARP, _SECTOR = 1 << 17, 32, 8
+_GPU_RUN = 32  # the fewest terms that repay a partial result's trip through memory
 
 
 def as_stage(name: str, axes: Sequence[Node], body: Node) -> Compute:
@@ -83,9 +85,15 @@ def _in_lanes(name: str, free: Sequence[Node], node: Node) -> Node:
     if width == 1:
         return _in_order(name, node, steps, free, terms)
     each = ir.axis(width)
-    partials = _in_order(f"{name}_partial", node, steps, [*free, chunks, lanes], terms)
+    for_gpu = tracing.current().for_gpu and tracing.law.get() != "associative"
+    others = [chunks, *free, lanes] if for_gpu else [*free, chunks, lanes]
+    partials = _in_order(f"{name}_partial", node, steps, others, terms)
     where = algebra.unflatten(each, (chunks.extent, lanes.extent))
     partials = ir.substitute(partials, dict(zip((chunks, lanes), where, strict=True)))
+    if for_gpu:  # there may be so many that they need partial results in their turn
+        return _in_lanes(
+            name, free, ir.reducer(*node.args[:2], ir.TRUE, node.args[3], partials, [each])
+        )
     return _in_order(name, node, each, free, partials.args)
 
 
@@ -97,6 +105,14 @@ def _grouping(free: Sequence[Node], axes: Sequence[Node], values: Node) -> tuple
     depth = count(axes, 1 << 20 if few else 1024)
     lasts = [load.args[-1] for load in ir.find("load", values) if load.axes & set(axes)]
     along_memory = any(axes[-1] in index.axes for index in lasts) or count(free) < _FEW_RESULTS
+    if tracing.current().for_gpu:
+        wanted = max(_GPU_THREADS // max(count(free), 1), _WARP if along_memory else 1)
+        width = 1 << max(min(wanted, depth // _GPU_RUN), 1).bit_length() - 1
+        return (
+            (1, width if width >= _SECTOR else 1)
+            if along_memory
+            else (width if width > 2 else 1, 1)
+        )
     lanes = 1 if depth < 128 or not along_memory else 16 if depth < 1024 else 64
     return (16 if few and depth >= 1 << 16 else 1), lanes
 

@@ -23,6 +23,7 @@ class Tracing:
 
     operator: str
     largest_input: int = 0  # in elements, or a guess at that
+    for_gpu: bool = False  # which only decides between definitions that give the same results
     requirements: list[Requirement] = attrs.Factory(list)
     reductions: dict[Node, Node] = attrs.Factory(dict)  # and the read of each one's stage
     tensors: list[Any] = attrs.Factory(list)  # every one that has been made, in order
@@ -55,9 +56,9 @@ def current() -> Tracing:
 
 
 @contextlib.contextmanager
-def tracing(operator: str, largest_input: int = 0) -> Iterator[Tracing]:
+def tracing(operator: str, largest_input: int = 0, for_gpu: bool = False) -> Iterator[Tracing]:
     """Collect what the definition of `operator` states."""
-    state = Tracing(operator, largest_input)
+    state = Tracing(operator, largest_input, for_gpu)
     token = _current.set(state)
     try:
         yield state

@@ -21,6 +21,8 @@ comparing is `is`. Nothing here changes a floating-point result.
 | `get` | a tuple | the position of the member |
 | `shuffle_xor`, `shuffle_from`, `mma` | operands | what the threads of a GPU's warp do together |
 | `word` | narrow values | none; their bits side by side in 32, the first lowest |
+| `part` | a word, a position | none; one of those values |
+| `pair_of_*`, `rough_*`, `saturate` | operands | a GPU's instructions |
 | `dot` | two words, an accumulator | the `DotProduct` that adds their values' products to it |
 | any other | operands | see `opreg.ir.operations` |
 """
@@ -51,6 +53,7 @@ INNER_LOOPS = ("fold", "loop", "reducer")  # which run inside an expression
 STRUCTURAL = (
     *("const", "axis", "dim", "load", "checked", "previous", "operand", "tuple", "get"),
     *("shuffle_xor", "shuffle_from", "mma", "word", "dot", "reduce", "state", *INNER_LOOPS),
+    *("part", "pair_of_float16", "pair_of_bfloat16", "rough_exp2", "rough_inverse", "saturate"),
 )
 _NO_AXES: frozenset[Node] = frozenset()
 _interned: weakref.WeakValueDictionary[Any, Node] = weakref.WeakValueDictionary()
@@ -304,7 +307,7 @@ def apply(op: str, *args: Node, dtype: str | None = None) -> Node:
     if dtype is None:
         typing = operations.OPERATIONS[op].typing
         dtype = typing.result or args[typing.conditions].dtype
-    if op != "fence" and all(arg.op == "const" for arg in args):
+    if op != "fence" and all(arg.op == "const" for arg in args) and op not in STRUCTURAL:
         values = [np.asarray(arg.data, dtypes.to_numpy(arg.dtype)) for arg in args]
         return const(operations.evaluate(op, values, dtype), dtype)
     return _shortcut(op, args, dtype) or _intern(op, args, dtype)

@@ -1,7 +1,8 @@
-"""Finds the order of integer keys along their last axis, in vectors.
+"""Finds the order of integer keys along their last axis.
 
 A key and its position are packed into one 64-bit word. No two words are equal, so any way of
 ordering them is stable. Short runs are ordered by counting, and longer ones by merging those.
+A GPU runs a bitonic network instead, if the length is static.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from typing import Any
 
 from opreg import dim, dsl, dtypes
 from opreg.dim import Extent
+from opreg.dsl import tracing
 from opreg.dsl.expr import choose
 
 _LONGEST = 1 << 30  # the positions that a word has room for
@@ -21,6 +23,8 @@ _RUN = 64  # the runs that a longer one is merged from
 _PIECE = 16  # the outputs of a merge that share one search
 _SELECTED, _SEARCHED = 16, 1024  # so few keys among so many are found one at a time
 _CHUNK = 64  # the most keys that their least stands for, in a selection
+_NETWORK = 1 << 24  # the longest row for a network, whose steps are written out
+_AT_ONCE = 256  # so short a row a GPU sorts whole, sooner than it would select from it
 _LAST = dtypes.limits("int64")[1]
 
 
@@ -33,6 +37,8 @@ def ordered(keys: dsl.Tensor) -> dsl.Tensor:
         return _mapped(keys, lambda *i: picked(low, i[:-1], high[i]), "order")
     *rows, n = keys.shape
     dsl.require(n <= _LONGEST, f"an axis to sort has at most {_LONGEST} elements; got {n}")
+    if _suits_a_network(n):
+        return _by_network(keys)
     word = functools.partial(_word, keys)
     if isinstance(n, int) and n <= _COUNTED:
         return _counted(_mapped(keys, word, "words"))
@@ -54,7 +60,10 @@ def least(keys: dsl.Tensor, k: Extent) -> dsl.Tensor:
         return ordered(keys)
     length = dim.estimate(n, 1 << 12)
     ratio = length // max(k, 1)
-    if keys.dtype == "int32" and k <= _SELECTED and length <= _SEARCHED and ratio >= 8:
+    if _suits_a_network(n):
+        if n <= _AT_ONCE or (n <= 1 << 12 and dim.estimate(keys.size) <= 1 << 20):
+            return ordered(keys)
+    elif keys.dtype == "int32" and k <= _SELECTED and length <= _SEARCHED and ratio >= 8:
         return _selected(keys, k)
     if ratio < 4 or (isinstance(n, int) and n <= _COUNTED):
         return ordered(keys)
@@ -102,6 +111,36 @@ def _word(keys: dsl.Tensor, *i: Any) -> Any:
 
 def _position(word: Any) -> Any:
     return dsl.cast(word & (_LONGEST - 1), "int32")
+
+
+def _suits_a_network(n: Extent) -> bool:
+    return tracing.current().for_gpu and isinstance(n, int) and 1 < n <= _NETWORK
+
+
+def _by_network(keys: dsl.Tensor) -> dsl.Tensor:
+    """Order rows by Batcher's bitonic network: each step exchanges words that lie a `gap` apart."""
+    *rows, n = keys.shape
+    levels = (int(n) - 1).bit_length()
+    steps = [
+        (0, 0),
+        *[(2 << level, 1 << k) for level in range(levels) for k in range(level, -1, -1)],
+    ]
+    runs, gaps = (dsl.const(list(column), "int64") for column in zip(*steps, strict=True))
+
+    def element(made: Any, step: Any, *i: Any) -> Any:
+        *row, here = i
+        gap, last = gaps[step], (1 << levels) - 1
+        low, high = (made[0][(step - 1, *row, p & last)] for p in (here & ~gap, here | gap))
+        swapped = (high < low) ^ (here & runs[step] != 0)  # every other run descends
+        exchanged = choose(swapped ^ (here & gap != 0), high, low)
+        # As floats, words are compared by a unit that has nothing else to do.
+        word = dsl.where(step > 0, exchanged, dsl.bitcast(_word(keys, *i), "float64"))
+        return word, _position(dsl.bitcast(word, "int64"))
+
+    _, order = dsl.recurrence(
+        (len(steps), *rows, 1 << levels), ("float64", "int32"), element, name="network"
+    )
+    return _mapped(keys, lambda *i: order[(len(steps) - 1, *i)], "order")
 
 
 def _selected(keys: dsl.Tensor, k: Extent) -> dsl.Tensor:

@@ -158,7 +158,8 @@ def checked_definition(op: Op, params: Attrs, specs: Specs, target: Target) -> D
     compute = functools.partial(op.compute, *([params] if op.takes_attrs else []))
     given: Any = params.to_dict()
     names = op.input_names(len(specs))
-    definition = define(op.name, compute, names, specs, optree.tree_leaves(given))
+    parameters, for_gpu = optree.tree_leaves(given), target.kind == "cuda"
+    definition = define(op.name, compute, names, specs, parameters, for_gpu=for_gpu)
     for hook, claim in claims.items():
         field, normal, error = _CLAIMS[hook]
         actual = [normal(getattr(spec, field)) for spec in definition.specs]

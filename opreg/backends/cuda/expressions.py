@@ -9,6 +9,8 @@ import numpy as np
 
 from opreg import dim, dtypes, ir
 from opreg.backends.legalise import legalise
+from opreg.backends.maths import special_unit
+from opreg.backends.maths.values import Term
 from opreg.dim import Extent
 from opreg.ir import Node, algebra, operations
 
@@ -25,12 +27,14 @@ _SYMBOLS |= {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
 _LIBRARY = {name: name for name in (*operations.MATHS, "floor", "ceil", "trunc", "rint", "sqrt")}
 _LIBRARY |= {"copysign": "copysign", "fma": "fma", "abs": "fabs"}
 _HELPERS = {"max": "greater", "min": "lesser", "floordiv": "floor_div", "mod": "floor_mod"}
+_INSTRUCTIONS = ("shuffle", "pair_of", "rough", "saturate")  # how their names start
+_NATIVE = ("exp2", "tanh")  # which CUDA's library does well with the special function unit
 _MOVES = ("load", "select", "cast", "bitcast", "detach", "shuffle_xor", "shuffle_from", "mma")
 
 
 def lower(roots: Sequence[Node]) -> list[Node]:
     """Rewrite `roots` into the operations that `operation` can print."""
-    return ir.rewrite(ir.rewrite(roots, _for_gpu), legalise)
+    return ir.rewrite(ir.rewrite(roots, _for_gpu), _legalised)
 
 
 def _for_gpu(node: Node) -> Node:
@@ -43,6 +47,27 @@ def _for_gpu(node: Node) -> Node:
         wide = ir.apply(node.op, *[ir.cast(arg, "float32") for arg in node.args])
         return ir.cast(wide, node.dtype)
     return node
+
+
+def _legalised(node: Node) -> Node:
+    if node.dtype == "float32" and node.op in special_unit.EXPANSIONS:
+        return special_unit.EXPANSIONS[node.op](Term(node.args[0])).node
+    if node.dtype == "float32" and node.op in _NATIVE:
+        return node
+    source = node.args[0].dtype if node.op == "cast" else None
+    if source in dtypes.HALVES:
+        wide = _widened(node.args[0])
+        return wide if node.dtype == "float32" else _legalised(ir.cast(wide, node.dtype))
+    if source and node.dtype == "bfloat16" or source == "float32" and node.dtype == "float16":
+        return ir.apply("convert", ir.cast(node.args[0], "float32"), dtype=node.dtype)
+    return legalise(node)
+
+
+def _widened(half: Node) -> Node:
+    if half.op == "convert" and half.dtype == "bfloat16":  # rounded where it lies, as a top half
+        pair = ir.apply("pair_of_bfloat16", ir.const(0, "float32"), *half.args, dtype="uint32")
+        return ir.apply("bitcast", pair, dtype="float32")
+    return ir.apply("convert", half, dtype="float32")
 
 
 def magnitude(node: Node) -> Extent | None:
@@ -110,13 +135,25 @@ def operation(node: Node, args: Sequence[str]) -> str:
     if op in ("cast", "convert"):
         if "float16" in (dtype, first.dtype):
             return f"{'narrow' if dtype == 'float16' else 'widen'}({args[0]})"
+        if dtype == "bfloat16":
+            return f"pair_of_bfloat16({args[0]}, 0)"
+        if first.dtype == "bfloat16":
+            return f"bits_as<float>((unsigned){args[0]} << 16)"
         return f"({c_type(node)}){args[0]}"
+    if op == "part":
+        if dtype == "bfloat16":  # which the shift that widens it then cancels
+            return f"{args[0]} >> 16 * {args[1]}"
+        return f"{'byte' if dtypes.itemsize(dtype) == 1 else 'half'}_of({args[0]}, {args[1]})"
+    if op == "word":
+        if len(args) == 4:
+            return f"four_bytes({', '.join(args)})"
+        return f"(unsigned short){args[0]} | (unsigned){args[1]} << 16"
     if op == "bitcast":
         return f"bits_as<{C_TYPES[dtype]}>(({C_TYPES[first.dtype]}){args[0]})"
     if op == "select":
         return f"{args[0]} ? {args[1]} : {args[2]}"
-    if op.startswith("shuffle"):
-        return f"{op}({args[0]}, {args[1]})"
+    if op.startswith(_INSTRUCTIONS):
+        return f"{op}({', '.join(args)})"
     if op == "not":
         return f"{'!' if dtype == 'bool' else '~'}{args[0]}"
     if not dtypes.is_float(first.dtype):

@@ -12,11 +12,13 @@ from opreg import dim
 from opreg.backends.cuda import (
     barriers,
     bindings,
+    butterflies,
     contractions,
+    scans,
     sweeps,
     teams,
-    tiles,
     toolchain,
+    transposes,
     updates,
     windows,
 )
@@ -28,7 +30,7 @@ from opreg.errors import ScheduleError
 from opreg.ir import loops, passes, stages
 from opreg.ir.printing import text_of
 from opreg.ir.recurrence import Recurrence
-from opreg.ir.stages import Scan, Stage
+from opreg.ir.stages import Stage
 from opreg.runtime.cuda.launch import CudaStep, Launch, Module
 from opreg.runtime.cuda.report import CudaReport, Resources
 from opreg.runtime.slot import Slot
@@ -40,8 +42,10 @@ from opreg.transforms.sweeps import as_defined
 
 _LOWERINGS: dict[type, Callable[..., list[Grid]]] = {
     mappings.Swept: sweeps.lower,
+    mappings.Butterflies: butterflies.lower,
+    mappings.Scanned: scans.lower,
     mappings.Teams: teams.lower,
-    mappings.Transposed: tiles.lower_transposed,
+    mappings.Transposed: transposes.lower,
     mappings.Windowed: windows.lower,
     mappings.Contraction: contractions.lower,
     mappings.Updates: updates.lower,
@@ -142,8 +146,3 @@ def _slow_spots(s: Scheduler, launches: Sequence[Launch]) -> Iterator[str]:
         yield "a launch has no loop bound to threads"
     elif all(dim.estimate(x * y * z) == 1 for x, y, z in (launch.tiles for launch in launches)):
         yield "it runs on one block"
-    for mapping in s.launches:
-        for stage in mapping.stages if isinstance(mapping, mappings.Teams) else ():
-            along_rows = isinstance(stage, Scan) and stage.along == len(stage.axes) - 1
-            if along_rows and stage.axes[-1] not in mapping.work[stage]:
-                yield f"one thread runs each row of the scan {stage.name!r}"

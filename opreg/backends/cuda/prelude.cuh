@@ -55,12 +55,6 @@ template <class T> __device__ __forceinline__ T floor_div(T a, T b) {
   return a / b - (a % b != 0 && (a < 0) != (b < 0));
 }
 
-// Moving the words, rather than the elements, makes a pack one instruction whatever it holds.
-template <class T, int N> union alignas(sizeof(T) * N) Pack {
-  unsigned words[sizeof(T) * N / 4];
-  T at[N];
-};
-
 // Replaces *p by update(*p), by way of the aligned Word that holds it.
 template <class Word, class T, class Update>
 __device__ __forceinline__ void atomically(T* p, Update update) {

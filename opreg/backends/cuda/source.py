@@ -18,7 +18,7 @@ from opreg.backends.cuda.expressions import C_TYPES, c_type
 from opreg.backends.cuda.grids import Grid, Local, Shared, is_global
 from opreg.backends.inner_loops import Expander
 from opreg.dim import Extent
-from opreg.ir import Node, algebra, loops, passes
+from opreg.ir import Node, loops, passes
 from opreg.ir.loops import (
     Barrier,
     Block,
@@ -49,9 +49,8 @@ def write_source(
     """Return the source and its launches. With `distinct`, no output lies over an input."""
     calls = [s for grid in grids for s in loops.statements(grid.body) if isinstance(s, Intrinsic)]
     folder = importlib.resources.files("opreg.backends.cuda")
-    parts = [
-        (folder / name).read_text() for name in ("prelude.cuh", "intrinsics.cuh")[: 1 + bool(calls)]
-    ]
+    headers = ["prelude.cuh", "scalars.cuh", *["intrinsics.cuh"] * bool(calls)]
+    parts = [(folder / name).read_text() for name in headers]
     parts += dict.fromkeys(call.definition for call in calls if call.definition)
     launches = []
     for number, grid in enumerate(grids):
@@ -318,50 +317,36 @@ class _Function:
                 self.line("__syncthreads();")  # the next tile reuses the shared memory
 
     def vector(self, vector: Vector) -> None:
-        """Move whole packs in and out around a loop over the lanes."""
-        lane, lanes = vector.lane, int(vector.lane.extent)
-        reads, writes = packs.contiguous(vector)
-        staged = {
-            access: Local(buffer.name, (lanes,), buffer.dtype)
-            for access, buffer in [*[(n, n.data) for n in reads], *[(s, s.buffer) for s in writes]]
-        }
-        for local in staged.values():
-            self.line(f"LOCAL({C_TYPES[local.dtype]}, {self.name(local)}, {lanes});")
-        for load in reads:
-            guard = load.args[0]
-            with contextlib.ExitStack() as stack:
-                if guard is not ir.TRUE:
-                    self.each(lanes, f"{self.name(staged[load])}[k] = 0;")
-                    stack.enter_context(self.scope(f"if ({self.value(guard)})"))
-                self.move(load.data, load.args[1], lane, staged[load], "READ")
-        body = [Store(staged[s], lane, s.value) if s in staged else s for s in vector.body]  # type: ignore[union-attr]
-        swaps = {load: ir.load(staged[load], [lane]) for load in reads}
-        inner = loops.rewrite(body, swaps, lambda node: node)
-        self.loop(Loop(lane, ir.ZERO, ir.const(lanes), inner, "unrolled"))
-        for store in writes:
-            self.move(store.buffer, store.index, lane, staged[store], "WRITE")
+        if not all(isinstance(statement, Store) for statement in vector.body):
+            self.loop(
+                Loop(vector.lane, ir.ZERO, ir.const(vector.lane.extent), vector.body, "unrolled")
+            )
+            return
+        for step in packs.written_out(vector):
+            if isinstance(step, packs.Fetch):
+                self.fetch(step)
+            elif isinstance(step, packs.Put):
+                self.put(step)
+            else:
+                self.store(step)
+            self.forget()
 
-    def each(self, count: int, text: str) -> None:
-        self.line("#pragma unroll")
-        self.line(f"for (int k = 0; k < {count}; k++) {text}")
+    def fetch(self, fetch: packs.Fetch) -> None:
+        units, count = self.name(fetch.units), int(fetch.units.size)
+        start, guard = self.value(fetch.start), self.value(fetch.guard)
+        kind = f"Pack<{C_TYPES[fetch.units.dtype]}, {count}>"
+        self.line(f"{kind} {units}_pack = {{}};")
+        aligned, memory = self.aligned(fetch.buffer), self.name(fetch.buffer)
+        read = f"FETCH({aligned}, {units}_pack, {memory}, {start});"
+        self.line(read if fetch.guard is ir.TRUE else f"if ({guard}) {{ {read} }}")
+        self.line(f"auto& {units} = {units}_pack.at;")
 
-    def move(self, buffer: Buffer, index: Node, lane: Node, local: Local, macro: str) -> None:
-        first = self.value(ir.rewrite([index], algebra.simplified, {lane: ir.ZERO})[0])
-        count = min(int(local.size), VECTOR_BYTES // dtypes.itemsize(buffer.dtype))
-        memory, self.packed = self.name(buffer), self.packed or is_global(buffer)
-        for offset in range(0, int(local.size), count):
-            at, own = f"{first} + {offset}", f"{self.name(local)}[{offset} + k]"
-            whole, single = f"{macro}_PACK(P, {memory}, {at})", f"{macro}({memory}, {at} + k)"
-            with self.scope("if (aligned)" if is_global(buffer) else ""):
-                self.line(f"typedef Pack<{C_TYPES[buffer.dtype]}, {count}> P;")
-                self.line(f"P pack = {whole};" if macro == "READ" else "P pack;")
-                self.each(
-                    count, f"{own} = pack.at[k];" if macro == "READ" else f"pack.at[k] = {own};"
-                )
-                if macro == "WRITE":
-                    self.line(f"{whole} = pack;")
-            if is_global(buffer):
-                with self.scope("else"):
-                    self.each(
-                        count, f"{own} = {single};" if macro == "READ" else f"{single} = {own};"
-                    )
+    def put(self, put: packs.Put) -> None:
+        start, kind = self.value(put.start), C_TYPES[put.units[0].dtype]
+        units = ", ".join(f"({kind}){self.value(unit)}" for unit in put.units)
+        pack = f"(Pack<{kind}, {len(put.units)}>{{{{{units}}}}})"
+        self.line(f"PUT({self.aligned(put.buffer)}, {pack}, {self.name(put.buffer)}, {start});")
+
+    def aligned(self, buffer: Buffer) -> str:
+        self.packed |= is_global(buffer)
+        return "aligned" if is_global(buffer) else "true"

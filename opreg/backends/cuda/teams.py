@@ -1,22 +1,21 @@
-"""The loops of a `Teams` mapping: maps, reductions, normalisations and scans."""
+"""The loops of a `Teams` mapping: maps, reductions and normalisations."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from opreg import dim, ir
 from opreg.backends import loop_passes
 from opreg.backends.cuda import grids
-from opreg.backends.cuda.grids import Grid, Local, Shared, below, index, repeat, when
+from opreg.backends.cuda.grids import Grid, Local, below, index, repeat, when
 from opreg.backends.memory import Memory
 from opreg.ir import Node, algebra, widened
 from opreg.ir.loops import Barrier, Block, Loop, Statement, Store, Vector
-from opreg.ir.stages import Compute, Defined, Scan, Stage
-from opreg.runtime.cuda.launch import WARP
+from opreg.ir.stages import Compute, Defined, Stage
 from opreg.schedules.cuda.lanes import divides, size, spread
 from opreg.schedules.cuda.mappings import Teams
-from opreg.schedules.cuda.teams import is_reduction, running_term
+from opreg.schedules.cuda.teams import is_reduction
 from opreg.transforms import access
 
 _LONGEST_SUM = 512  # a thread that adds up more float32 values than this does so in float64
@@ -30,28 +29,33 @@ def lower(teams: Teams, memory: Memory, stored: Collection[Stage]) -> list[Grid]
     else:
         member, column = algebra.unflatten(thread, (teams.team, columns))
     points, width = size(teams.shared), 1 if teams.along_rows else teams.lanes
-    pitch, rounds = teams.pitch, grids.ceil_div(points, teams.pitch * width)
-    span = points if columns % pitch == 0 else rounds * pitch * width
-    tile = ir.axis(grids.ceil_div(span, columns * width))
-    outer, inner = algebra.unflatten(index((tile, columns), column), (rounds, pitch))
-    first = index((outer, pitch * width), inner)
+    copies, pitch = teams.copies, teams.pitch or width
+    rounds = grids.ceil_div(points, pitch * copies)
+    span = points if columns * width % pitch == 0 else rounds * pitch * copies
+    tile = ir.axis(grids.ceil_div(span, columns * width * copies))
+    outer, inner = algebra.unflatten(index((tile, columns), column), (rounds, pitch // width))
+    first = index((outer, pitch * copies), (inner, width))
 
-    def run(point: Node, active: Node, lanes: int) -> Block:
+    def offset(lane: Node) -> Node:
+        copy, within = algebra.unflatten(lane, (copies, width))
+        return index((copy, pitch), within) if copies > 1 else lane
+
+    def run(point: Callable[[Node], Node], active: Node, lanes: int) -> Block:
         return tuple(_Team(teams, memory, stored, thread, member, point, active, lanes).run())
 
-    if divides(width * pitch, points):
-        body = run(first, below(first, points), teams.lanes)
+    lanes, own = teams.lanes * copies, lambda lane: index(first, offset(lane))
+    if divides(pitch * copies, points):
+        body = run(own, below(first, points), lanes)
     else:
-        whole, rest = below(index(first, (width - 1) * pitch), points), ir.axis(width)
-        point = index(first, (rest, pitch))
-        tail = when(below(point, points), *run(point, ir.TRUE, 1))
-        body = when(whole, *run(first, ir.TRUE, width))
+        whole, rest = below(own(ir.const(lanes - 1)), points), ir.axis(lanes)
+        tail = when(below(own(rest), points), *run(lambda _: own(rest), ir.TRUE, 1))
+        body = when(whole, *run(own, ir.TRUE, lanes))
         body += when(ir.apply("not", whole), *repeat(rest, *tail, kind="rolled"))
     return [Grid(grids.over_blocks(tile, *body), (thread,))]
 
 
 class _Team:
-    """Writes the stages for one thread: `member` of the team for `point`, if that is `active`."""
+    """Writes the stages for one thread: `member` of the team for its lanes' points, if `active`."""
 
     def __init__(
         self,
@@ -60,7 +64,7 @@ class _Team:
         stored: Collection[Stage],
         thread: Node,
         member: Node,
-        point: Node,
+        point: Callable[[Node], Node],
         active: Node,
         lanes: int,
     ) -> None:
@@ -69,7 +73,7 @@ class _Team:
         self.lane = ir.axis(lanes) if lanes > 1 else ir.ZERO
         # The lanes run along either the points or the work, never both.
         self.across, self.along = (ir.ZERO, self.lane) if teams.along_rows else (self.lane, ir.ZERO)
-        self.places = spread(index(point, (self.across, teams.pitch)), teams.shared)
+        self.places = spread(point(self.across), teams.shared)
         self.scalars: dict[Stage, Node] = {}
         self.rows: dict[Stage, Local] = {}
 
@@ -95,23 +99,16 @@ class _Team:
 
     def _stage(self, stage: Defined) -> Block:
         self._enter(stage)
-        work = self.teams.work[stage]
         if set(stage.axes) <= set(self.teams.shared):
             return self._reduced(stage)
-        if isinstance(stage, Scan) and stage.axes[stage.along] in work:
-            body = self._scanned_together(stage)
-        elif isinstance(stage, Scan):
-            alone = ir.TRUE if work else below(self.member, 1)
-            body = self._each_step(stage, *when(alone, *self._scanned(stage)))
-        else:
-            body = self._each_step(stage, *self._element(stage))
+        body = self._each_step(stage, *self._element(stage))
         read_back = stage not in self.rows and stage is not self.teams.stages[-1]
         return body + (Barrier(),) * (read_back and self.teams.team > 1)
 
-    def _at(self, node: Node, more: dict[Node, Node] | None = None) -> Node:
+    def _at(self, node: Node) -> Node:
         slot = index((self.step, self.lanes), self.lane)
         held = self.scalars | {stage: ir.load(row, [slot]) for stage, row in self.rows.items()}
-        return self.memory.at(node, self.here | (more or {}), held)
+        return self.memory.at(node, self.here, held)
 
     def _vector(self, *stores: Statement) -> Block:
         return (Vector(self.lane, stores),) if self.packed and stores else stores
@@ -127,9 +124,8 @@ class _Team:
         stop = algebra.simplified(ir.apply("floordiv", left, ir.const(stride)))
         return when(self.active, Loop(self.step, ir.ZERO, stop, body))
 
-    def _write(self, stage: Defined, value: Node, more: dict[Node, Node] | None = None) -> Store:
-        places = self.here | (more or {})
-        return self.memory.store(stage, [places[axis] for axis in stage.axes], value)
+    def _write(self, stage: Defined, value: Node) -> Store:
+        return self.memory.store(stage, [self.here[axis] for axis in stage.axes], value)
 
     def _accumulator(self, stage: Defined, steps: dim.Extent, slots: int) -> Local:
         long = isinstance(steps, dim.Dim) or steps > _LONGEST_SUM
@@ -154,13 +150,19 @@ class _Team:
         self._enter(members[0])
         body: Block = ()
         stores: list[Store] = []
+        kept: dict[Stage, Node] = {}
         for stage in members:
             before, value = self._value(stage, self.across)
             if before:
                 body, stores = body + self._vector(*stores) + before, []
+                self.scalars |= kept
             own = Local(stage.name, (self.lanes,), stage.dtype)
-            self.scalars[stage] = ir.load(own, [self.across])
+            self.scalars[stage], kept[stage] = value, ir.load(own, [self.across])
             stores.append(Store(own, self.across, value))
+        written = [self._write(m, self.scalars[m]) for m in members if m in self.stored]
+        self.scalars |= kept
+        if self.teams.team == 1:  # in the same vector, where two halves are rounded at once
+            return when(self.active, *body, *self._vector(*stores, *written))
         published = [part for stage in members for part in self._publish(stage)]
         return (*when(self.active, *body, *self._vector(*stores)), *published)
 
@@ -195,66 +197,3 @@ class _Team:
         slot = index((self.step, self.lanes), self.lane)
         written = [self._write(stage, ir.load(row, [slot]))] if stage in self.stored else []
         return before + self._vector(Store(row, slot, value), *written)
-
-    def _in_scan_order(self, scan: Scan, count: Node) -> dict[Node, Node]:
-        along = scan.axes[scan.along]
-        last = algebra.from_extent(along.extent - 1)
-        return {along: index(last, (count, -1)) if scan.reverse else count}
-
-    def _scanned(self, scan: Scan) -> Block:
-        length = scan.shape[scan.along]
-        lane = self.lane if self.packed else ir.ZERO
-        running, count = Local(scan.name, (self.lanes,), scan.accumulator), ir.axis(length)
-        previous, place = ir.load(running, [lane]), self._in_scan_order(scan, count)
-        first = self._at(scan.init, self._in_scan_order(scan, ir.ZERO))
-        start = Store(running, lane, ir.cast(first, running.dtype))
-        step = Store(running, lane, self._at(scan.step(previous), place))
-        steps = self._vector(step, self._write(scan, ir.cast(previous, scan.dtype), place))
-        return when(
-            below(ir.ZERO, length), *self._vector(start), *repeat(count, *steps, kind="serial")
-        )
-
-    def _scanned_together(self, scan: Scan) -> Block:
-        """A team's length at a time: doubling within each warp, then across the warps."""
-        running, team, dtype = running_term(scan), self.teams.team, scan.accumulator
-        assert running is not None
-        kind, term = running[0], ir.cast(running[1], dtype)
-        cells = Local(scan.name, (4,), dtype)
-        carry, mine, other, before = map(ir.const, range(4))
-        cell = lambda slot: ir.load(cells, [slot])
-        neutral, place = ir.identity(kind, dtype), self._in_scan_order(scan, self.start)
-        width = min(team, WARP)
-        warp, lane = algebra.unflatten(self.thread, (self.teams.threads // width, width))
-        body: list[Statement] = [Store(cells, mine, neutral), Store(cells, before, cell(carry))]
-        body += when(self.inside, Store(cells, mine, self._at(term, place)))
-        for distance in (1 << k for k in range(width.bit_length() - 1)):
-            source = index(self.thread, -distance)
-            body.append(Store(cells, other, grids.shuffle("shuffle_from", cell(mine), source)))
-            reaches = ir.apply("le", ir.const(distance), lane)
-            body += when(reaches, Store(cells, mine, cell(other), kind))
-        if team <= WARP:
-            source = index((warp, width), width - 1)
-            body.append(
-                Store(cells, carry, grids.shuffle("shuffle_from", cell(mine), source), kind)
-            )
-        else:
-            totals = Shared(f"{scan.name}_totals", (self.teams.threads // WARP,), dtype)
-            group, own = algebra.unflatten(warp, (self.teams.threads // team, team // WARP))
-            each = ir.axis(team // WARP)
-            total = ir.load(totals, [index((group, team // WARP), each)])
-            earlier = when(ir.apply("lt", each, own), Store(cells, before, total, kind))
-            body += when(ir.apply("eq", lane, ir.const(WARP - 1)), Store(totals, warp, cell(mine)))
-            body += [
-                Barrier(),
-                *repeat(each, *earlier, Store(cells, carry, total, kind)),
-                Barrier(),
-            ]
-        result = ir.cast(ir.apply(kind, cell(before), cell(mine)), scan.dtype)
-        body += when(self.inside, self._write(scan, result, place))
-        begun = ir.all_of([self.active, below(ir.ZERO, scan.shape[scan.along])])
-        start = self._at(ir.cast(scan.init, dtype), self._in_scan_order(scan, ir.ZERO))
-        return (
-            Store(cells, carry, neutral),
-            *when(begun, Store(cells, carry, start)),
-            *repeat(self.step, *body, kind="serial"),
-        )

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import attrs
 
 from opreg.ir import Node
-from opreg.ir.stages import Compute, Defined, Scatter
+from opreg.ir.stages import Compute, Defined, Scan, Scatter
 from opreg.runtime.cuda.launch import WARP
 from opreg.schedules.cuda.operands import Matrix
 from opreg.transforms.sweeps import Sweep
@@ -26,7 +26,7 @@ class Teams:
         along_rows: Whether neighbouring threads, and the `lanes` of each, take neighbouring work
             of one point. Otherwise they take neighbouring points.
         registers: The stages with work whose elements stay with the threads that made them.
-        pitch: How many points apart a thread's lanes are. Only at 1 can they move as a pack.
+        copies: How many runs of `lanes` points a thread takes, `pitch` points apart.
     """
 
     stages: tuple[Defined, ...]
@@ -37,7 +37,31 @@ class Teams:
     lanes: int
     along_rows: bool
     registers: frozenset[Defined] = frozenset()
-    pitch: int = 1
+    copies: int = 1
+    pitch: int = 0
+
+
+@attrs.frozen(eq=False)
+class Scanned:
+    """A scan, and an `epilogue` of stages that read only its latest element.
+
+    Attributes:
+        places: The epilogue's axes in terms of the scan's, at which it `exists`.
+        team: The threads that share a sequence, each taking `lanes` steps at a time. A thread that
+            has one to itself takes `lanes` neighbouring sequences instead.
+    """
+
+    scan: Scan
+    epilogue: tuple[Defined, ...]
+    places: dict[Node, Node]
+    exists: Node
+    threads: int
+    team: int
+    lanes: int
+
+    @property
+    def stages(self) -> tuple[Defined, ...]:
+        return (self.scan, *self.epilogue)
 
 
 @attrs.frozen(eq=False)
@@ -50,6 +74,7 @@ class Transposed:
     column: Node
     tile: tuple[int, int]
     threads: int
+    lanes: int
 
 
 @attrs.frozen(eq=False)
@@ -151,11 +176,41 @@ class Updates:
 
 @attrs.frozen(eq=False)
 class Swept:
-    """A recurrence and its members. A block shares each step if it can, and else the batch."""
+    """A recurrence and its members.
+
+    Attributes:
+        width: The teams that share a step of one recurrence. With 0, the whole grid shares each.
+        team: The threads that share the reductions inside one element.
+    """
 
     stages: tuple[Defined, ...]
     sweep: Sweep
     threads: int
+    width: int = 1
+    team: int = 1
 
 
-Mapping: TypeAlias = Swept | Teams | Transposed | Windowed | Contraction | Updates
+@attrs.frozen
+class Phase:
+    """Some steps, during which elements whose positions differ only in `bits` stay together."""
+
+    steps: range
+    bits: int
+
+
+@attrs.frozen(eq=False)
+class Butterflies:
+    """A recurrence and its members, with the body of each step.
+
+    Attributes:
+        launches: For each, the bits in which a block's positions differ, and a thread's phases.
+    """
+
+    stages: tuple[Defined, ...]
+    bodies: tuple[Node, ...]
+    launches: tuple[tuple[int, tuple[Phase, ...]], ...]
+
+
+Mapping: TypeAlias = (
+    Butterflies | Swept | Scanned | Teams | Transposed | Windowed | Contraction | Updates
+)

@@ -109,35 +109,37 @@ def split(stage: Compute, length: int, *, chunks_last: bool) -> list[Defined]:
     return [partial, attrs.evolve(stage, body=ir.reduce(kind, ir.load(partial, axes), [chunk]))]
 
 
-def split_scan(scan: Scan, kind: str, term: Node, length: int) -> list[Defined]:
-    """Return a scan by `previous kind term` as one in each run, one over runs, and their join."""
-    along, k = scan.axes[scan.along], scan.along
+def split_scan(scan: Scan, kind: str, term: Node, length: int) -> tuple[Compute, Scan, Scan]:
+    """Split a scan by `previous kind term` into runs, so that its axis becomes two.
+
+    Returns the total of each run, what those before each come to, and a scan within each from that.
+    """
+    along, k, more = scan.axes[scan.along], scan.along, {"owners": scan.owners}
     chunk, offset = ir.axis((along.extent + length - 1) // length), ir.axis(length)
-    neutral = ir.identity(kind, scan.dtype)
 
     def at(*middle: Node) -> tuple[Node, ...]:
         return (*scan.axes[:k], *middle, *scan.axes[k + 1 :])
 
-    def running(name: str, axes: Sequence[Node], where: Node, term: Node, init: Node) -> Scan:
-        term = ir.select(where, guarded(term, where), neutral)
-        shape, body = tuple(axis.extent for axis in at(*axes)), ir.apply(kind, scan.previous, term)
-        fields = (at(*axes), body, k + len(axes) - 1, scan.reverse, init)
-        return Scan(f"{scan.name}_{name}", shape, scan.dtype, *fields, owners=scan.owners)
+    def only(where: Node, term: Node) -> Node:
+        return ir.select(where, guarded(term, where), ir.identity(kind, term.dtype))
+
+    def running(name: str, axes: Sequence[Node], term: Node, init: Node) -> Scan:
+        shape = tuple(axis.extent for axis in at(*axes))
+        body = ir.apply(kind, ir.leaf("previous", term.dtype, None), term)
+        fields = (at(*axes), body, k + len(axes) - 1, scan.reverse, ir.cast(init, term.dtype))
+        return Scan(f"{scan.name}_{name}", shape, term.dtype, *fields, **more)
 
     def moved(node: Node, place: Node) -> Node:
         return ir.rewrite([node], algebra.simplified, {along: place})[0]
 
     place = algebra.flatten([chunk, offset], (chunk.extent, length))
     inside = algebra.simplified(ir.apply("lt", place, algebra.from_extent(along.extent)))
-    runs = running("runs", [chunk, offset], inside, moved(term, place), neutral)
-    if scan.reverse:
-        before, end = algebra.simplified(ir.apply("add", chunk, ir.ONE)), ir.ZERO
-        exists = ir.apply("lt", before, algebra.from_extent(chunk.extent))
-    else:
-        before, end = algebra.simplified(ir.apply("sub", chunk, ir.ONE)), ir.const(length - 1)
-        exists = ir.apply("lt", ir.ZERO, chunk)
+    term = only(inside, moved(term, place))
+    total = ir.reduce(kind, ir.widened(term, scan.accumulator), [offset])
+    totals = Compute.of(f"{scan.name}_totals", at(chunk), total, **more)
+    before = algebra.simplified(ir.apply("add" if scan.reverse else "sub", chunk, ir.ONE))
+    limits = (before, algebra.from_extent(chunk.extent)) if scan.reverse else (ir.ZERO, chunk)
+    exists = ir.apply("lt", *limits)
     init = moved(scan.init, algebra.from_extent(along.extent - 1 if scan.reverse else 0))
-    carries = running("carries", [chunk], exists, ir.load(runs, at(before, end), exists), init)
-    run, rest = algebra.unflatten(along, (chunk.extent, length))
-    body = ir.apply(kind, ir.load(carries, at(run)), ir.load(runs, at(run, rest)))
-    return [runs, carries, Compute.of(scan.name, scan.axes, body, owners=scan.owners)]
+    carries = running("carries", [chunk], only(exists, ir.load(totals, at(before), exists)), init)
+    return totals, carries, running("runs", [chunk, offset], term, ir.load(carries, at(chunk)))

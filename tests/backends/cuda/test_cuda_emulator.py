@@ -38,19 +38,19 @@ FAULTS = {
         SUMS, (2, 4096), (r"__syncthreads\(\);", ""), "reads shared memory that"
     ),
     "divergent barrier": (
-        ops.transpose, (40, 40), ("__syncthreads", "if (tx) __syncthreads"), "misses a barrier"
+        SUMS, (2, 4096), ("__syncthreads", "if (!tx) return; __syncthreads"), "misses a barrier"
     ),
     "divergent shuffle": (
         SUMS, (2, 4096), ("= shuffle_xor", "= tx == 3 ? 0 : shuffle_xor"), "misses a shuffle"
     ),
     "misaligned vector": (
-        ops.relu, (1027,), (r"(READ_PACK\(P, x_0, \w+) \+ 0", r"\1 + 1"), "misaligned address"
+        ops.relu, (1027,), (r"(_pack, x_0, \w+)", r"\1 + 1"), "misaligned address"
     ),
     "unguarded tail": (
         ops.relu, (1027,), (r"(bool \w+ = \w+) < (\w+);", r"\1 <= \2;"), "out of bounds"
     ),
     "write to an input": (
-        ops.transpose, (40, 40), (r"WRITE\(transpose_1", "WRITE(((float*)x_0)"), "not given"
+        ops.transpose, (41, 41), (r"WRITE\(transpose_1", "WRITE(((float*)x_0)"), "not given"
     ),
     "racing blocks": (
         SUMS, (2, 4096), (r"WRITE\((sum_1), \w+\)", r"WRITE(\1, 0)"), "order of its threads"
