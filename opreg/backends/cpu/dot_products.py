@@ -10,8 +10,8 @@ import attrs
 from opreg import dtypes, ir
 from opreg.ir import Node, algebra, loops
 from opreg.ir.loops import Block, Loop, Statement, Store
-from opreg.schedules.llvm import multiplicands
 from opreg.schedules.machine import Cpu
+from opreg.transforms import multiplicands
 
 
 def form_dot_products(block: Block, machine: Cpu) -> Block:
@@ -35,7 +35,7 @@ def _as_words(loop: Statement, lane: Node, machine: Cpu) -> Sequence[Statement]:
     if loop.axis in store.index.axes or lane not in store.index.axes:
         return [loop]
     factors = multiplicands.factors_of(store.value, [loop.axis])
-    for instruction, (a, b) in multiplicands.instructions_for(factors, machine) if factors else ():
+    for instruction, (a, b) in multiplicands.instructions_for(factors or (), machine.dot_products):
         depth = instruction.depth
         fits = dtypes.itemsize(store.buffer.dtype) <= 4 or depth * a.most * b.most < 1 << 31
         if loop.stop.data % depth or not fits:

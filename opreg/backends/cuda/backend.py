@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import attrs
 from tvm import tirx
@@ -14,12 +14,14 @@ from opreg.backends.cuda.bindings import PACK_WIDTHS
 from opreg.backends.cuda.identity import device_name
 from opreg.backends.cuda.kernels import CudaCode
 from opreg.backends.tvm.placements import found
+from opreg.ir.stages import Stage
 from opreg.runtime.cuda import driver
 from opreg.schedules import cuda
 from opreg.schedules.context import Scheduler
 from opreg.schedules.machine import Gpu
 from opreg.schedules.steps import LANES
 from opreg.transforms import loop_shapes
+from opreg.transforms.decisions import Decisions
 from opreg.transforms.kernel import Kernel
 
 
@@ -34,6 +36,9 @@ class CudaBackend(Backend):
     def device(self) -> tuple[str, str, int]:
         arch = self.machine.arch
         return device_name(self.target, arch), arch, 0
+
+    def prepare(self, outputs: Sequence[Stage], decisions: Decisions) -> list[Stage]:
+        return cuda.prepare(outputs, decisions)
 
     def shape_loops(self, kernel: Kernel) -> Kernel:
         # A thread would have to divide by each dynamic extent but one.

@@ -4,9 +4,24 @@ A rule here does not reshape loops with `s.tir`. It adds to `s.launches` a mappi
 which says how threads share the stages, and the compiler writes the loops from that.
 """
 
-from opreg.schedules.cuda import butterflies, contraction, maps, recurrence, scans, scatter, windows
+from collections.abc import Callable, Sequence
 
-__all__ = ["RULES", "windows"]
+from opreg.ir import passes
+from opreg.ir.stages import Stage
+from opreg.schedules.cuda import (
+    butterflies,
+    contraction,
+    factors,
+    maps,
+    recurrence,
+    scans,
+    scatter,
+    windows,
+)
+from opreg.transforms import borders
+from opreg.transforms.decisions import Decisions
+
+__all__ = ["RULES", "prepare", "windows"]
 
 RULES = (
     butterflies.butterflies,
@@ -17,3 +32,13 @@ RULES = (
     maps.transpose,
     maps.tiled,
 )
+
+
+def prepare(outputs: Sequence[Stage], decisions: Decisions) -> list[Stage]:
+    """Put stages in the forms that the rules are fastest on."""
+    steps: dict[str, Callable[[Sequence[Stage]], list[Stage]]] = {
+        "mask_operands": borders.mask_operands,
+        "multiply_bytes": lambda outputs: factors.multiply_bytes(outputs, decisions),
+        "lay_out_windows": lambda outputs: factors.lay_out_windows(outputs, decisions),
+    }
+    return passes.run(steps, list(outputs))

@@ -97,7 +97,7 @@ def _plan(s: Scheduler, stage: Compute, rows: Axes, columns: Axes) -> Contractio
     types = operands.tensor_core_types(*left, *right) if is_product else None
     if types and not s.knob("tensor_cores", [True, False]):
         types = None
-    inner = _order_of_depth(stage.inner_axes, (*left, *right))
+    inner = order_of_depth(stage.inner_axes, (*left, *right))
 
     def staged(nodes: Axes, axes: Axes, dtype: str | None) -> tuple[Operand, ...]:
         matrices = {node: Matrix.of(node, axes, inner, dtype) for node in nodes}
@@ -116,7 +116,7 @@ def _plan(s: Scheduler, stage: Compute, rows: Axes, columns: Axes) -> Contractio
     return (product_tiles.on_tensor_cores if types else product_tiles.in_registers)(s, plan)
 
 
-def _order_of_depth(axes: Axes, nodes: Axes) -> Axes:
+def order_of_depth(axes: Axes, nodes: Axes) -> Axes:
     """Put last an axis that no test follows, such as channels, so that a pack has one tap."""
     tests = [node.args[0] for node in ir.walk(*nodes) if node.op in ("load", "select")]
     tested = {axis for test in tests for axis in test.axes}

@@ -44,7 +44,8 @@ def in_registers(s: Scheduler, plan: Contraction) -> Contraction:
 def on_tensor_cores(s: Scheduler, plan: Contraction) -> Contraction:
     """Size a sum of products of halves or of bytes."""
     sizes = [16, 32, 64, 128]
-    plan = _tiled(s, plan, sizes, [*sizes, 256], balance=128)
+    roomy = s.machine.most_shared_bytes >= 128 * (256 + RESULT_PADDING) * 4
+    plan = _tiled(s, plan, sizes, sizes + [256] * roomy, balance=128)
     rows, columns = plan.rows.tile, plan.columns.tile
     groups = (
         s.machine.has_warpgroups and rows >= _GROUP_ROWS and s.knob("warpgroups", [True, False])

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from opreg.ir import passes
 from opreg.ir.stages import Stage
 from opreg.schedules.llvm import (
-    borders,
     contraction,
     dot_products,
     inner_products,
@@ -20,7 +19,7 @@ from opreg.schedules.llvm import (
     windows,
 )
 from opreg.schedules.machine import Cpu
-from opreg.transforms import narrowing, routing
+from opreg.transforms import borders, narrowing, routing
 from opreg.transforms.decisions import Decisions
 
 RULES = (

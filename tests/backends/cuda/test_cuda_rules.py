@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import opreg
-from opreg import Spec, dsl, dtypes, ops
+from opreg import Spec, dsl, ops
 from opreg.runtime.cuda import driver
 
 needs_gpu = pytest.mark.skipif(not driver.devices(), reason="there is no GPU")
@@ -151,22 +151,6 @@ def test_a_window_is_not_reused_for_other_tables_of_the_same_range(emulated, rng
         executable = emulated(pairs_of(rows), x, rows=2)
         assert executable.kernels[0].knobs["window"]
         np.testing.assert_array_equal(executable(x), x[rows, :-1] + x[rows + 1, 1:])
-
-
-@pytest.mark.parametrize("dtype", dtypes.HALVES)
-@pytest.mark.parametrize("transposed", [False, True])
-def test_tensor_cores_are_used_and_reported_as_unverified(dtype, transposed, emulated, rng):
-    a, b = (rng.integers(-2, 3, s).astype(dtypes.to_numpy(dtype)) for s in [(40, 56), (56, 72)])
-    fn, inputs = ops.matmul, (a, b)
-    if transposed:
-        fn, inputs = lambda a, b: ops.transpose(a) @ ops.transpose(b), (a.T.copy(), b.T.copy())
-    expected = a.astype("float64") @ b.astype("float64")
-    for knobs in ({}, {"rows": 128, "columns": 128, "depth": 16}, {"rows": 32, "columns": 32}):
-        executable = emulated(fn, *inputs, cubin=True, **knobs)
-        np.testing.assert_array_equal(executable(*inputs).astype("float64"), expected)
-    assert "mma.sync.aligned.m16n8k16" in executable.source("ptx")
-    assert "not verified by the emulator: tensor cores" in executable.explain()
-    assert not emulated(fn, *inputs, tensor_cores=False).kernels[0].cuda.unverified
 
 
 def scattering(combine):

@@ -16,7 +16,6 @@ from opreg.ir import Node, algebra
 from opreg.ir.bounds import guarded
 from opreg.ir.instructions import WORD, DotProduct
 from opreg.ir.stages import Compute
-from opreg.schedules.machine import Cpu
 from opreg.transforms import masks
 
 NO_OFFSET = ir.const(0, "int32")
@@ -50,12 +49,10 @@ class Multiplicand:
 
 
 def instructions_for(
-    factors: Sequence[Multiplicand], machine: Cpu
+    factors: Sequence[Multiplicand], instructions: Sequence[DotProduct]
 ) -> Iterator[tuple[DotProduct, tuple[Multiplicand, Multiplicand]]]:
     """Yield the instructions that can take the two `factors`, each with them in its order."""
-    for instruction, (a, b) in itertools.product(
-        machine.dot_products, itertools.permutations(factors)
-    ):
+    for instruction, (a, b) in itertools.product(instructions, itertools.permutations(factors, 2)):
         if None not in (a.shift_into(instruction.left), b.shift_into(instruction.right)):
             yield instruction, (a, b)
 
