@@ -16,7 +16,7 @@ from opreg.ir.loops import Barrier, Block, Statement, Store, Vector
 from opreg.ir.stages import Stage
 from opreg.schedules.cuda import lanes
 from opreg.schedules.cuda.lanes import size, spread
-from opreg.schedules.cuda.mappings import RESULT_PADDING, SQUARE, Contraction, Operand, Side
+from opreg.schedules.cuda.mappings import RESULT_PADDING, SQUARE, Contraction, Side, StagedOperand
 
 _BAND = 8  # tiles of rows that run side by side, so that both operands' stay in the cache
 _OPERANDS, _RESULTS = 1, 2  # the phases of shared memory
@@ -80,7 +80,7 @@ class _Contraction:
         blocks = grids.over_blocks(self.tile, *when(self.exists, *body))
         return Grid(blocks, (self.thread,), plan.resident)
 
-    def _fill(self, side: Side, operand: Operand) -> Block:
+    def _fill(self, side: Side, operand: StagedOperand) -> Block:
         tile, corner = self.tiles[operand], (self.corner[side], self.start)
         return staging.fill(
             tile, self.step, operand.matrix, corner, self.batch, self.memory, self.thread

@@ -15,7 +15,7 @@ from opreg.ir import Node
 from opreg.ir.stages import Compute
 from opreg.schedules.context import Scheduler
 from opreg.schedules.cuda import lanes, maps, operands, product_tiles, rewrites, teams
-from opreg.schedules.cuda.mappings import Contraction, Operand, Side
+from opreg.schedules.cuda.mappings import Contraction, Side, StagedOperand
 from opreg.schedules.cuda.operands import BYTES, Matrix
 from opreg.transforms import access
 
@@ -99,10 +99,10 @@ def _plan(s: Scheduler, stage: Compute, rows: Axes, columns: Axes) -> Contractio
         types = None
     inner = order_of_depth(stage.inner_axes, (*left, *right))
 
-    def staged(nodes: Axes, axes: Axes, dtype: str | None) -> tuple[Operand, ...]:
+    def staged(nodes: Axes, axes: Axes, dtype: str | None) -> tuple[StagedOperand, ...]:
         matrices = {node: Matrix.of(node, axes, inner, dtype) for node in nodes}
         return tuple(
-            Operand(node, matrix, matrix.tiles_along_depth(tensor_cores=bool(types)))
+            StagedOperand(node, matrix, matrix.tiles_along_depth(tensor_cores=bool(types)))
             for node, matrix in matrices.items()
         )
 
@@ -140,7 +140,7 @@ def _packed(s: Scheduler, plan: Contraction, side: Side, other: Side) -> Side:
             along_depth = matrix.lies_along_depth or bool(plan.warps and matrix.dtype in BYTES)
             stage, matrix = matrix.packed(f"{plan.reduction.name}_{name}", along_depth)
             s.launches.append(maps.turned(s, [stage]) or teams.choose(s, [stage], stage.axes))
-            operand = Operand(operand.node, matrix, along_depth)
+            operand = StagedOperand(operand.node, matrix, along_depth)
         result.append(operand)
     return attrs.evolve(side, operands=tuple(result))
 

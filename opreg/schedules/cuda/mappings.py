@@ -95,7 +95,7 @@ class Windowed:
 
 
 @attrs.frozen(eq=False)
-class Operand:
+class StagedOperand:
     """A part `node` of a contraction's term, the `matrix` that is staged for it, and which way."""
 
     node: Node
@@ -108,7 +108,7 @@ class Side:
     """The rows or the columns of a contraction, with the operands that only they need."""
 
     axes: tuple[Node, ...]
-    operands: tuple[Operand, ...]
+    operands: tuple[StagedOperand, ...]
     tile: int
 
 

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import attrs
 
 from opreg import dtypes, ir
-from opreg.backends.cpu.planes.staging import Held, Panel, Places, runs_along
+from opreg.backends.cpu.planes.staging import Kept, Panel, Places, runs_along
 from opreg.backends.cpu.planes.statements import add, mul, serial, vectorised
 from opreg.backends.cpu.planes.steps import Itinerary
 from opreg.ir import Node
@@ -48,9 +48,9 @@ class TileOperands:
         self.panel, self.plane, self.plan = panel, panel.plane, panel.plan
         self.itinerary, self.members = itinerary, members
         self.before: list[Statement] = []
-        self.shifts: dict[Node, Held] = {}
-        self._kept: dict[Node, Held] = {}
-        self._of_panel: dict[object, Held] = {}
+        self.shifts: dict[Node, Kept] = {}
+        self._kept: dict[Node, Kept] = {}
+        self._of_panel: dict[object, Kept] = {}
         self._of_tile: dict[Node, Reader] = {}
 
     def begin_pass(self) -> None:
@@ -69,7 +69,7 @@ class TileOperands:
                 break
         self._kept[value] = held
 
-    def kept(self, value: Node, tile: ColumnTile) -> Held:
+    def kept(self, value: Node, tile: ColumnTile) -> Kept:
         """Return the buffer of `value`, counted from the start of `tile`."""
         held = self._kept[value]
         if not self.itinerary.outlasts_tile(value):
@@ -146,7 +146,7 @@ class TileOperands:
             return self._of_tile[value], ()
         size, element = self.plan.columns, self.in_place(value, along, tile)[0]
         if runs_along(value, self.plane.columns):
-            held = Held.of(value, along.extent * size, lambda j, k: add(mul(k, size), j))
+            held = Kept.of(value, along.extent * size, lambda j, k: add(mul(k, size), j))
             put = lambda j, k: [held.store(j, k, element(j, k, ir.ZERO))]
             fill = lambda k: [vectorised(tile.count, self.plan.native, lambda j: put(j, k))]
             staging: Block = (serial(along.extent, fill),)

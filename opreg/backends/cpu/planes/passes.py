@@ -11,7 +11,7 @@ from opreg import ir
 from opreg.backends.cpu.planes.bounds import Bounds
 from opreg.backends.cpu.planes.contractions import TileContractions
 from opreg.backends.cpu.planes.operands import ColumnTile, Reader, TileOperands
-from opreg.backends.cpu.planes.staging import Held, Panel, Places
+from opreg.backends.cpu.planes.staging import Kept, Panel, Places
 from opreg.backends.cpu.planes.statements import (
     add,
     below,
@@ -53,7 +53,7 @@ class PanelWriter:
         self.operands = TileOperands(panel, self.itinerary, self.members)
         sinks = filter(self.plane.is_row_sink, swept)
         self.results = {stage: panel.lanes_of(stage.body, self._width(stage)) for stage in sinks}
-        self.shrinks: dict[Node, Held] = {}
+        self.shrinks: dict[Node, Kept] = {}
 
     def statements(self) -> Block:
         block = [self._filled(h, _nothing(s), self._width(s)) for s, h in self.results.items()]
@@ -69,7 +69,7 @@ class PanelWriter:
     def _width(self, stage: Compute) -> Extent:
         return self.plane.beyond(stage.axes).extent
 
-    def _filled(self, held: Held, value: Node, items: Extent = 1) -> Statement:
+    def _filled(self, held: Kept, value: Node, items: Extent = 1) -> Statement:
         return serial(items, lambda k: [vector(self.lanes, lambda r: [held.store(k, r, value)])])
 
     def _pass(self, steps: Sequence[TileStep]) -> Block:
@@ -140,7 +140,7 @@ class PanelWriter:
         step: TileStep,
         tile: ColumnTile,
         readers: Mapping[Node, Reader],
-        sums: Mapping[Compute, Held],
+        sums: Mapping[Compute, Kept],
         known: Places,
     ) -> Block:
         def point(j: Node, r: Node) -> Block:
@@ -168,7 +168,7 @@ class PanelWriter:
         for stage in step.readers:
             yield from self.operands.fetched(stage, tile, j)
 
-    def _folded(self, stage: Compute, sums: Held, r: Node) -> Iterator[Statement]:
+    def _folded(self, stage: Compute, sums: Kept, r: Node) -> Iterator[Statement]:
         yield from self._joined(stage, ir.ZERO, r, sums.at(0, r))
         if shift := self.operands.shifts.get(own_read(stage)):
             new = ir.apply("max", self.results[stage].at(0, r), _lowest(stage.dtype))

@@ -36,7 +36,7 @@ Places = dict[Node, Node]
 
 
 @attrs.frozen
-class Held:
+class Kept:
     """Where a value of `dtype` waits. `place` gives its position from two indices."""
 
     buffer: Buffer
@@ -44,7 +44,7 @@ class Held:
     place: Callable[[Node, Node], Node]
 
     @classmethod
-    def of(cls, like: Node, size: Extent, place: Callable[[Node, Node], Node]) -> Held:
+    def of(cls, like: Node, size: Extent, place: Callable[[Node, Node], Node]) -> Kept:
         """Return new room for `like`, in the type that vectors move best."""
         dtype, limits = dtypes.computing(like.dtype), None
         if not dtypes.is_float(like.dtype):
@@ -84,26 +84,26 @@ class Panel:
     memory: Memory
     first: Node
     count: Node
-    rows: dict[Node, Held] = attrs.Factory(dict)
+    rows: dict[Node, Kept] = attrs.Factory(dict)
 
     def row(self, r: Node, *, exists: bool = False) -> Places:
         """Return the axes of row `r` of the panel, and its row sinks."""
         row = add(self.first, r if exists else least(r, sub(self.count, 1)))
         return self.plane.rows.at(row) | {n: held.at(0, r) for n, held in self.rows.items()}
 
-    def lanes_of(self, like: Node, items: Extent = 1) -> Held:
+    def lanes_of(self, like: Node, items: Extent = 1) -> Kept:
         """Return room for a vector of the panel for each of `items`."""
         lanes = self.plan.lanes
         size = padded(items, self.plan.native) if items != 1 else 1
-        return Held.of(like, size * lanes, lambda k, lane: add(mul(k, lanes), lane))
+        return Kept.of(like, size * lanes, lambda k, lane: add(mul(k, lanes), lane))
 
-    def by_row(self, held: Held, value: Node) -> Block:
+    def by_row(self, held: Kept, value: Node) -> Block:
         """Fill `held` with a value that only the row decides."""
         fill = lambda r: [held.store(0, r, self.memory.at(value, self.row(r)))]
         return (vectorised(self.plan.lanes, self.plan.native, fill),)
 
     def into_lanes(
-        self, held: Held, value: Node, items: Index, at: Callable[[Node], Places], ahead: int = 0
+        self, held: Kept, value: Node, items: Index, at: Callable[[Node], Places], ahead: int = 0
     ) -> Block:
         """Fill `held` with `value` for each row, and each of `items`, whose axes `at` gives.
 
@@ -114,7 +114,7 @@ class Panel:
         if runs_along(value, self.plane.rows):
             fill = lambda k: [vectorised(lanes, side, lambda r: [held.store(k, r, element(k, r))])]
             return (serial(items, fill),)
-        square = Held.of(value, side * side, lambda k, r: add(mul(r, side), k))
+        square = Kept.of(value, side * side, lambda k, r: add(mul(r, side), k))
 
         def transposed(rows: Node, first: Node) -> Iterable[Statement]:
             width = least(sub(items, first), side)
@@ -129,7 +129,7 @@ class Panel:
     def out_of_lanes(
         self,
         stage: Compute,
-        sources: Mapping[Node, Held],
+        sources: Mapping[Node, Kept],
         value: Node,
         items: Index,
         at: Callable[[Node], Places],
@@ -146,7 +146,7 @@ class Panel:
         if items == 1 or self.plane.rows.meets(stage.axes[-1:]):
             own = lambda k, r: write(k, r, {n: held.at(k, r) for n, held in sources.items()})
             return (serial(items, lambda k: [vectorised(self.count, side, lambda r: own(k, r))]),)
-        squares = {n: Held.of(n, side * side, lambda k, r: add(mul(r, side), k)) for n in sources}
+        squares = {n: Kept.of(n, side * side, lambda k, r: add(mul(r, side), k)) for n in sources}
 
         def transposed(rows: Node, first: Node) -> Iterable[Statement]:
             for n, square in squares.items():
@@ -176,10 +176,10 @@ class Panel:
         width: Span,
         at: Callable[[Node], Places],
         pad: int,
-    ) -> tuple[Held, Block]:
+    ) -> tuple[Kept, Block]:
         """Return `value` for some `lines` whose axes `at` gives, each contiguous along `width`."""
         stride = padded(width.extent, pad)
-        held = Held.of(value, most * stride, lambda line, k: add(mul(line, stride), k))
+        held = Kept.of(value, most * stride, lambda line, k: add(mul(line, stride), k))
 
         def fill(line: Node) -> Sequence[Statement]:
             put = lambda k: [held.store(line, k, self.memory.at(value, at(line) | width.at(k)))]
@@ -196,6 +196,6 @@ def _fetched(read: Node, ahead: int) -> Block:
     return (Prefetch(read.data, add(read.args[1], ahead), level=2),)
 
 
-def _turned(source: Held, square: Held, first: Node, rows: Node, side: int) -> Statement:
+def _turned(source: Kept, square: Kept, first: Node, rows: Node, side: int) -> Statement:
     move = lambda k, r: square.store(k, r, source.at(add(first, k), add(rows, r)))
     return vector(side, lambda k: [move(k, r) for r in range(side)])
