@@ -23,7 +23,7 @@ from opreg.errors import AllocationError, BoundsError, ShapeError, TargetError
 from opreg.runtime import control
 from opreg.runtime.arrays import Array, check_memory
 from opreg.runtime.control import StepLoop
-from opreg.runtime.cpu import native
+from opreg.runtime.cpu import blocks, native
 from opreg.runtime.cpu.gate import Form, Gate, make_gate
 from opreg.runtime.cpu.instructions import Assembler
 from opreg.runtime.cpu.processor import Processor
@@ -36,6 +36,7 @@ from opreg.spec import Spec
 SITE_BITS = 12
 OUT_OF_MEMORY = (1 << SITE_BITS) - 1
 ALIGNMENT = 64
+_BYTE = np.dtype(np.uint8)
 _INTERRUPTED = -1  # in a report, in place of a step; the parts of an exception follow
 _TASK_WORK = 200_000  # about 10 microseconds; less does not repay handing it to another thread
 _TASKS_PER_THREAD = 8
@@ -129,6 +130,8 @@ class Plan:
         self.result_bytes = sum(
             dim.evaluate(spec.size, sizes) * dtypes.itemsize(spec.dtype) for spec in program.outputs
         )
+        large = max(self.workspace, self.result_bytes) >= blocks.LARGE
+        self._empty: Any = blocks.empty if large else np.empty
         self._load(offsets)
 
     def _load(self, offsets: Sequence[int]) -> None:
@@ -151,7 +154,7 @@ class Plan:
     def allocate(self) -> tuple[Array, ...]:
         """Return new arrays for the results."""
         check_memory(self.result_bytes, "the result")
-        return tuple([np.empty(shape, dtype) for shape, dtype in self.results])
+        return tuple([self._empty(shape, dtype) for shape, dtype in self.results])
 
     def run(self, arrays: tuple[Array, ...]) -> None:
         """Run on the inputs and then the outputs, all plain arrays of the planned shapes."""
@@ -167,7 +170,7 @@ class Plan:
 
     def new_workspace(self) -> Array:
         """Return memory for the intermediates of one run."""
-        return np.empty(self.workspace + ALIGNMENT, np.uint8)
+        return self._empty((self.workspace + ALIGNMENT,), _BYTE)
 
     def words_without_python(self) -> Array:
         """Return what the launcher runs, for a thread that must never wait for the GIL."""

@@ -9,14 +9,13 @@ import numpy as np
 
 from opreg.runtime import arrays
 from opreg.runtime.compiled import CompiledFunction
+from opreg.runtime.cpu import blocks
 from opreg.runtime.cpu.gate import UNFIT, Gate
 from opreg.runtime.nesting import Structure
 from opreg.runtime.program import Plan
 
 Shortcut = Callable[[tuple[Any, ...], Any], Any]
 Attempt = Callable[[tuple[Any, ...], Any], bool]
-
-_SURELY_FITS = 1 << 30  # bytes
 
 
 def signature(inputs: Sequence[Any]) -> tuple[Any, ...] | None:
@@ -81,7 +80,7 @@ def shortcut(
     gate = plan.gate([(x.shape, x.dtype) for x in given])
     into, empty = attempt(plan, gate, structure), np.empty
     mixed = bool(numbers) or len(present) < len(inputs)
-    simple = structure.is_leaf() and plan.result_bytes < _SURELY_FITS
+    simple = structure.is_leaf() and plan.result_bytes < blocks.LARGE
     direct = None if plan.workspace else gate
     shape, dtype = plan.results[0]
 
