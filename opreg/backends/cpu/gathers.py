@@ -23,6 +23,14 @@ def load(values: Evaluator, buffer: Buffer, where: Address, mask: Code | None) -
     if not packed or not isinstance(buffer.size, int) or not packed <= buffer.size < 1 << 29:
         return None
     word, hold = lambda k: spread(integer(k, "int32"), count), values.writer.hold
+    low, high = algebra.interval(where.offsets)
+    if packed == 1 and mask is None and -(1 << 31) <= low <= high < 1 << 31:
+        # Neighbouring reads differ only in their base, and so share the unpacking of the offsets.
+        offsets = hold(spread(values.code(narrowed(ir.cast(where.offsets, "int32"))), count))
+        start = hold(values.code(where.base))
+        at = [tirx.Add(start, convert(shuffle([offsets], [k]), ir.INDEX)) for k in range(count)]
+        reads = [tirx.BufferLoad(values.buffers[buffer], [place]) for place in at]
+        return shuffle(reads, range(count))
     base = algebra.form(where.base)
     channel = base.offset % packed
     first = ir.apply("add", algebra.from_form(base - channel), where.offsets)
