@@ -8,6 +8,7 @@ import argparse
 import functools
 import statistics
 import sys
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -51,11 +52,17 @@ def compiled(pipeline: Pipeline, x: np.ndarray, start: str, log: Path | None) ->
 def in_halide(pipeline: Pipeline, x: np.ndarray, like: np.ndarray) -> dict[str, Callable[[], Any]]:
     from benchmarks import halide_peer
 
+    warnings.filterwarnings("ignore", ".*interpreted as a float32")
     definition = lambda x: [(pipeline.define(Halide(), x).tensor, like.shape)]
     calls = {}
     for name in halide_peer.AUTOSCHEDULERS:
         (contender,) = halide_peer.halide(definition, name, dtype=like.dtype)
-        calls[name] = contender.prepare(Problem({"x": x}))
+        try:
+            call = contender.prepare(Problem({"x": x}))
+            call()
+            calls[name] = call
+        except halide_peer.hl.HalideError as error:
+            print(f"{name} failed: {str(error).strip()}", file=sys.stderr)
     return calls
 
 

@@ -12,12 +12,13 @@ from opreg.ir import algebra, cost, stages
 from opreg.ir.bounds import guarded, is_safe
 from opreg.ir.rounding import multiply_add, reproducible
 from opreg.ir.stages import Compute, Defined, Scatter, Stage
+from opreg.ir.tabulate import is_known
 from opreg.ir.tensor_loops import Opaque, depths
 from opreg.transforms.decisions import Decisions, computing, storing
 
 _LARGEST_BODY = 320  # nodes; the cap keeps compile time linear in the length of a chain
 _LARGEST_ASKED = 4 * _LARGEST_BODY  # for a decision that overrides the default
-_GATHER = 16  # the cost of a read at a place that data picks
+_GATHER = 8  # the cost of a read at a place that data picks
 _LARGEST_CHAIN = 32  # nodes; small, since a joined chain is inlined whole or not at all
 _CHEAP = 2  # arithmetic that costs less to repeat than to store
 _CHEAP_REPEATS = 3.5
@@ -124,17 +125,36 @@ def _is_chosen(stage: Compute, users: Mapping[Stage, int], decisions: Decisions)
     if size > _LARGEST_ASKED:
         return False
     pays, count = _pays(stage, size, evaluations), max(dim.estimate(stage.size), 1)
-    work = cost.arithmetic(stage.body)
+    work = _work(stage)
     plain = _is_constant(stage) or (stage.body.op == "load" and evaluations <= count)
     if pays and plain and not decisions.asks("inline", "stored", stage):
         return True  # it is too obvious to list
-    each = work + sum(_GATHER if any(i.reads for i in n.args[1:]) else 1 for n in stage.loads)
+    each = work + len(stage.loads)
     stored = computing(count * (each + 1) + evaluations) + storing(dim.estimate(stage.nbytes))
     why = f"{work} operation{'s' * (work != 1)}, needed {evaluations / count:.3g}x"
     options, costs = ("inlined", "stored"), (computing(evaluations * each), stored)
     default = options[not pays]
     chosen = decisions.choose("inline", stage, options, default, why, costs=costs, beside=users)
     return chosen == "inlined"
+
+
+def _work(stage: Compute) -> int:
+    """Return the cost of an element, with the moves that cannot be made a vector at a time.
+
+    Those are a look-up for each element, and a choice between reads that alternates along a row.
+    """
+    last = [axis for axis in stage.axes if axis.extent != 1][-1:]
+    varies = lambda node: not node.axes.isdisjoint(last)
+    picks = [[i for i in load.args[1:] if i.reads and varies(i)] for load in stage.loads]
+    gathers = [indices for indices in picks if not all(map(is_known, indices))]
+    blends = [
+        node
+        for node in ir.find("select", stage.body)
+        if all(arg.reads for arg in node.args[1:])
+        and any(map(varies, ir.find("mod", node.args[0])))
+    ]
+    indices = [index for indices in gathers for index in indices]
+    return cost.arithmetic(stage.body, *indices) + _GATHER * len(gathers) + 2 * len(blends)
 
 
 def _is_constant(stage: Compute) -> bool:
@@ -160,7 +180,7 @@ def _pays(stage: Compute, size: int, evaluations: int) -> bool:
     if _is_constant(stage) or size > _LARGEST_BODY:
         return _is_constant(stage)
     nodes, repeats = list(ir.walk(stage.body)), evaluations / max(dim.estimate(stage.size), 1)
-    work = cost.arithmetic(stage.body)
+    work = _work(stage)
     if repeats <= 1.25:
         return True
     if not stage.loads:

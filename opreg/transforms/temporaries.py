@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 import attrs
 
 from opreg import dim, ir
 from opreg.ir import Node, stages
-from opreg.ir.stages import Compute, Scan, Scatter, Stage
+from opreg.ir.stages import Compute, Defined, Scan, Scatter, Stage
+from opreg.ir.tabulate import is_known
 from opreg.transforms import access
 from opreg.transforms.decisions import Decisions
 
@@ -23,6 +24,11 @@ def lay_out(outputs: Sequence[Stage], decisions: Decisions) -> list[Stage]:
     """Return `outputs`, over temporaries whose axes are in the order decided for each."""
     order = stages.in_order(outputs)
     readers = stages.readers(order)
+    offers = {stage: _orders(stage, readers[stage]) for stage in order if stage not in outputs}
+    last: dict[Stage, int] = {}
+    for stage in reversed(offers):
+        if offers[stage] and (d := _looked_up(stage, readers[stage], last)) is not None:
+            last[stage] = d
     moved: dict[Stage, Stage] = {}
     orders: dict[Stage, Sequence[int]] = {}
 
@@ -36,15 +42,37 @@ def lay_out(outputs: Sequence[Stage], decisions: Decisions) -> list[Stage]:
 
     for old in order:
         stage = old.rewritten(reread) if any(source in moved for source in old.sources) else old
-        if old not in outputs and (options := _orders(old, readers[old])):
+        if options := offers.get(old):
+            usual = next((k for k in options if options[k][-1] == last.get(old)), _AS_WRITTEN)
+            why = "" if usual == _AS_WRITTEN else "a look-up then stays within a vector or two"
             offered = (_AS_WRITTEN, *options)
-            chosen = decisions.choose("layout", old, offered, _AS_WRITTEN, beside=readers[old])
+            chosen = decisions.choose("layout", old, offered, usual, why, beside=readers[old])
             if chosen in options:
                 orders[old] = options[chosen]
                 stage = _in_order(stage, options[chosen])
         if stage is not old:
             moved[old] = stage
     return [moved.get(output, output) for output in outputs]
+
+
+def _looked_up(stage: Stage, readers: Sequence[Stage], last: Mapping[Stage, int]) -> int | None:
+    """Return the short dimension that alone moves along a reader's rows, at places from data.
+
+    Or it is the one that all readers have put `last`, and read in step with their own.
+    """
+    found: set[int | None] = set()
+    for reader in readers:
+        assert isinstance(reader, Defined)
+        along = reader.axes[last[reader]] if reader in last else None
+        along = along or next((a for a in reversed(reader.axes) if a.extent != 1), None)
+        for load in (load for load in reader.loads if load.data is stage):
+            moving = [d for d, index in enumerate(load.args[1:]) if along in index.axes]
+            alone = len(moving) == 1 and dim.estimate(stage.shape[moving[0]]) <= _CHANNELS
+            index = load.args[1 + moving[0]] if alone else ir.ZERO
+            picked = alone and (reader in last or (index.reads and not is_known(index)))
+            found.add(moving[0] if picked and not reader.inner_axes else None)
+    d = found.pop() if len(found) == 1 else None
+    return None if d is None or all(extent == 1 for extent in stage.shape[d + 1 :]) else d
 
 
 def _permuted(items: Sequence[T], order: Sequence[int]) -> tuple[T, ...]:

@@ -98,3 +98,19 @@ def test_a_pin_that_cannot_be_heeded_is_an_error_or_a_warning():
         opreg.compile(glow, spec, decisions={"inline:brihgt": "stored"})
     with pytest.warns(UserWarning, match="did you mean 'stored'"):
         opreg.compile(glow, spec, decisions={"inline": "store"})
+
+
+def test_a_look_up_is_stored_for_a_stencil_and_its_table_lies_along_the_place_from_data(rng):
+    @opreg.register
+    def toned(x, gains):
+        curves = dsl.compute((8, 40, 3), lambda z, i, c: dsl.tanh(gains[z, i, c]), name="curves")
+        pick = lambda c, i, j: curves[dsl.clip(x[i, j], 0, 7), i, c]
+        picked = dsl.compute((3, *x.shape), pick, name="picked")
+        return dsl.compute((3, 40, 60), lambda c, i, j: sum(picked[c, i, j + d] for d in range(5)))
+
+    x, gains = rng.integers(0, 8, (40, 64), "int32"), rng.standard_normal((8, 40, 3), "float32")
+    exe = opreg.compile(toned, x, gains)
+    made = {decision.name: decision.value for decision in exe.decisions}
+    assert (made["inline:picked"], made["layout:curves"]) == ("stored", "axes 1 2 0")
+    picked = np.tanh(gains)[x, np.arange(40)[:, None]].transpose(2, 0, 1)
+    assert_allclose(exe(x, gains), sum(picked[..., d : d + 60] for d in range(5)), atol=1e-5)
