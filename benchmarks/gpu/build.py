@@ -29,6 +29,8 @@ from benchmarks.gpu.run import MANIFEST
 from benchmarks.gpu.sections import SECTIONS, Entry, Examiner
 from benchmarks.gpu.shelf import FRONT_END
 from opreg import dtypes
+from opreg.api.dispatch import compile_with
+from opreg.compiler.options import Choices, Options
 
 MOST_BYTES = 50_000_000
 
@@ -90,7 +92,12 @@ class _Packer:
         return name
 
     def sample(
-        self, name: str, fn: Callable[..., Any], specs: Sequence[Any], *calls: tuple[Any, Any]
+        self,
+        name: str,
+        fn: Callable[..., Any],
+        specs: Sequence[Any],
+        *calls: tuple[Any, Any],
+        **knobs: Any,
     ) -> Entry:
         """Return the check of `fn` on each pair of inputs and a result."""
 
@@ -102,7 +109,7 @@ class _Packer:
 
         pairs = [(stored(x), stored(list(map(np.asarray, leaves(y))))) for x, y in calls]
         torch.save(pairs, self.folder / (data := self.name(".pt")))
-        executable = opreg.compile(fn, *specs, target=self.target)
+        executable = compile_with(fn, specs, self.target, Options(choices=Choices(knobs)))
         file = self.export(executable)
         # Below 1, so that integers must be exact. A reference may be wider than the results.
         tolerance = max(_TOLERANCES.get(dtypes.concrete(y.dtype), 0) for y in executable.outputs)
@@ -132,7 +139,9 @@ class _Packer:
         specs = construct.specs or construct.calls[0]
         on_cpu = opreg.compile(construct.fn, *specs)
         calls = [(inputs, on_cpu(*inputs)) for inputs in construct.calls]
-        yield self.sample(f"constructs/{construct.name}", construct.fn, specs, *calls)
+        yield self.sample(
+            f"constructs/{construct.name}", construct.fn, specs, *calls, **construct.knobs
+        )
 
     def scenario(self, section: str, name: str) -> Iterator[Entry]:
         """Run it in the emulator, which puts the programs that it asks for on the shelf."""

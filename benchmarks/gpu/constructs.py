@@ -4,7 +4,7 @@ Sizes are odd, and large enough for several blocks.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -24,6 +24,7 @@ class Construct:
     fn: Callable[..., Any]
     calls: Sequence[Inputs]
     specs: Sequence[Spec] | None = None
+    knobs: Mapping[str, Any] = attrs.Factory(dict)
 
 
 @opreg.register
@@ -159,6 +160,24 @@ def _halves() -> Iterator[Construct]:
     yield _once("matmul_int8", product, *factors)
 
 
+def _tensor_cores() -> Iterator[Construct]:
+    """Yield each instruction in each layout, on whole numbers so that the sums are exact."""
+    ways = {"ab": lambda a, b: a @ b, "atbt": lambda a, b: a.T @ b.T}
+    for way, fn in ways.items():
+        for dtype, depth, grouped in [
+            *[("float16", depth, True) for depth in (16, 32, 64)],  # each width of swizzle
+            ("bfloat16", 64, False),
+            ("int8", 64, True),
+            ("int8", 128, False),
+        ]:
+            shapes = [(136, 392), (392, 72)] if way == "ab" else [(392, 136), (72, 392)]
+            inputs = [_whole(-2, 3, *shape, dtype=dtype) for shape in shapes]
+            widened = lambda a, b, fn=fn: fn(*[ops.cast(x, dtype="int32") for x in (a, b)])
+            knobs = {"rows": 128, "columns": min(depth, 64), "depth": depth, "warpgroups": grouped}
+            name = f"{'wgmma' if grouped else 'mma'}_{way}_{dtype}_{depth}"
+            yield Construct(name, widened if dtype == "int8" else fn, [inputs], knobs=knobs)
+
+
 def _atomics() -> Iterator[Construct]:
     """Yield updates that collide, of whole numbers so that their order cannot show."""
     for dtype in ("int8", "uint8", "int16", "float16", "bfloat16", "float32", "float64"):
@@ -186,4 +205,4 @@ def _dynamic() -> Iterator[Construct]:
 
 
 def constructs() -> list[Construct]:
-    return [*_halves(), *_loops(), *_whole_tensors(), *_dynamic(), *_atomics()]
+    return [*_tensor_cores(), *_halves(), *_loops(), *_whole_tensors(), *_dynamic(), *_atomics()]

@@ -42,13 +42,6 @@ DEVICE void load_matrices(unsigned* to, int at, const T* from, I row) {
 #define mma_u8_s8(...) MMA("m16n8k32", "s32.u8.s8.s32", "+r", __VA_ARGS__)
 #define mma_u8_u8(...) MMA("m16n8k32", "s32.u8.u8.s32", "+r", __VA_ARGS__)
 
-DEVICE void pair_f16(unsigned* to, int at, float low, float high) {
-  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(to[at]) : "f"(high), "f"(low));
-}
-DEVICE void pair_bf16(unsigned* to, int at, float low, float high) {
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(to[at]) : "f"(high), "f"(low));
-}
-
 // A warpgroup's products run on after they are issued, and read shared memory by another path.
 DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

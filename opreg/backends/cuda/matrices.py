@@ -92,7 +92,8 @@ class Fragments:
         held = Held(Local(f"{self.name}_halves", (self.values.size // 2,), "uint32"), dtype)
         word = ir.axis(held.words.size)
         pair = [ir.load(self.values, [index((word, 2), k)]) for k in (0, 1)]
-        return repeat(word, call(f"pair_{_PTX_TYPES[dtype]}", (held.words, word), *pair)), held
+        value = ir.apply(f"pair_of_{dtype}", *pair, dtype="uint32")
+        return repeat(word, Store(held.words, word, value)), held
 
     def loaded(self, tile: Tile, step: Node) -> tuple[Block, Held]:
         """Read all of a left operand's tile into registers, to be used in several products."""

@@ -82,13 +82,6 @@ void load_matrices(unsigned* to, int at, const T* from, long long row, int line 
 #define mma_bfloat16(c, a, b) emulate_mma(c, a, b, bf16, bf16, __LINE__)
 #define pin(p, at)
 inline void meet() { emulate_barrier(0); }
-inline unsigned emulate_brain(float x) {
-  unsigned bits;
-  __builtin_memcpy(&bits, &x, 4);
-  return x != x ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-}
-#define pair_f16(to, at, low, high) OWN(to, at) = narrow(low) | (unsigned)narrow(high) << 16
-#define pair_bf16(to, at, low, high) OWN(to, at) = emulate_brain(low) | emulate_brain(high) << 16
 
 inline int emulate_lane() {
   return (threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z)) % 32;
