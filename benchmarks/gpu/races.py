@@ -33,7 +33,11 @@ def compiled_peers(case: Case) -> dict[str, Function]:
     torch.compiler.reset()
     functions = {TORCH_COMPILE: case.theirs} if case.compiles else {}
     functions |= case.compiled_peers
-    return {name: torch.compile(fn, dynamic=False) for name, fn in functions.items()}
+    # A choice that was timed on a crowded GPU, while the cache was warmed, must not be kept.
+    options = {"autotune_local_cache": False}
+    return {
+        name: torch.compile(fn, dynamic=False, options=options) for name, fn in functions.items()
+    }
 
 
 def race(

@@ -10,11 +10,6 @@ from benchmarks.gpu.cases import CASES
 from benchmarks.gpu.machines import Gpu
 
 _MOST_WORKERS = 14
-_SETTINGS = {
-    "TORCHINDUCTOR_COMPILE_THREADS": "1",  # or each worker would start a pool of its own
-    # A choice that was timed on a crowded GPU must not be kept. It is made again before the race.
-    "TORCHINDUCTOR_AUTOTUNE_LOCAL_CACHE": "0",
-}
 
 
 def _compile(name: str, kind: type[Gpu]) -> None:
@@ -30,7 +25,7 @@ class Warming:
     """Compiles the peers of the cases `names`, in that order, until it is stopped."""
 
     def __init__(self, names: Sequence[str], machine: Gpu) -> None:
-        os.environ.update(_SETTINGS)
+        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # or each worker would start a pool
         self._started = time.monotonic()
         cores = len(os.sched_getaffinity(0))
         workers = max(min(len(names), cores - 2, _MOST_WORKERS), 1)
