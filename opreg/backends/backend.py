@@ -18,6 +18,7 @@ from opreg.target import Target
 from opreg.transforms.decisions import Decisions
 from opreg.transforms.kernel import Kernel
 from opreg.transforms.planes.model import PlaneModel
+from opreg.transforms.shared_passes import Sharing
 
 # A rule schedules a kernel or declines it. One that serves several classes returns this one's name.
 Rule = Callable[[Scheduler], str | None]
@@ -59,12 +60,14 @@ class Backend(abc.ABC):
         loop_annotations: The keys that it heeds on a loop.
         fuses_prologues: Whether a contraction may compute its row operand a block at a time.
         keeps_rows: Whether a kernel may keep the latest rows of its intermediates in cache.
+        sharing: How kernels that stream the same tensor may become one.
     """
 
     rules: ClassVar[Sequence[Rule]]
     loop_annotations: ClassVar[tuple[str, ...]]
     fuses_prologues: ClassVar[bool] = False
     keeps_rows: ClassVar[bool] = False
+    sharing: ClassVar[Sharing | None] = None
 
     def __init__(self, target: Target) -> None:
         self.target = target

@@ -78,8 +78,8 @@ class Linker:
         }
         self.needed.update(self.outputs)
         self.groups: Sequence[Group | SharedPass] = groups
-        if together and choices.scheduled and self.backend.keeps_rows:
-            self.groups = share_passes(groups, self.outputs, self.needed, self.decisions)
+        if together and choices.scheduled and (sharing := self.backend.sharing):
+            self.groups = share_passes(groups, self.outputs, self.needed, self.decisions, sharing)
         self.siblings: dict[object, dict[int, Stage]] = {}
         for stage in home:
             if isinstance(stage, HandScheduled | PlaneResult):

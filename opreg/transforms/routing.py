@@ -22,8 +22,6 @@ from opreg.transforms import access
 from opreg.transforms.decisions import Decisions
 from opreg.transforms.masks import unguarded
 
-_TILE_ROWS, _MOST_TILES = 10, 8  # a block has whole register tiles, of ten rows or of five
-_BLOCKS_IN_GROUP = 8  # so that padding a group to whole blocks adds little
 _FEWEST_ROWS = 3  # in a group, on average
 _LEAST_WORK = 1 << 18
 _CHUNK = 64
@@ -38,8 +36,14 @@ class _Sorted(NamedTuple):
     length: Stage
 
 
-def group_rows(outputs: Sequence[Stage], decisions: Decisions) -> list[Stage]:
-    """Return `outputs`, with the products that gather or scatter by data made contractions."""
+def group_rows(
+    outputs: Sequence[Stage], decisions: Decisions, height_for: Callable[[int], int]
+) -> list[Stage]:
+    """Return `outputs`, with the products that gather or scatter by data made contractions.
+
+    Args:
+        height_for: Gives the rows of a block, for groups that have so many on average.
+    """
 
     def step(stage: Stage) -> Stage:
         if not isinstance(stage, Defined) or stages.work(stage) < _LEAST_WORK:
@@ -54,7 +58,9 @@ def group_rows(outputs: Sequence[Stage], decisions: Decisions) -> list[Stage]:
             )
             if access.is_contraction(ahead):
                 return ahead
-            dense = next(filter(None, (_in_blocks(stage, i) for i in _picks(stage.value))), None)
+            dense = next(
+                filter(None, (_in_blocks(stage, i, height_for) for i in _picks(stage.value))), None
+            )
         else:
             return stage
         if dense is None or not decisions.choose("group_rows", stage, [False, True], True):
@@ -113,13 +119,12 @@ def _flat(stage: Defined, index: Node) -> tuple[Stage, Callable[[Node], dict[Nod
     return Compute.of(f"{stage.name}_group", [row], body, owners=stage.owners, stored=True), places
 
 
-def _in_blocks(stage: Compute, index: Node) -> Stage | None:
+def _in_blocks(stage: Compute, index: Node, height_for: Callable[[int], int]) -> Stage | None:
     tokens, groups = _axes_of(stage, index), _groups(index)
     if groups is None or stages.count(tokens) < _FEWEST_ROWS * groups:
         return None
     group, places = _flat(stage, index)
-    tiles = stages.count(tokens) // (groups * _BLOCKS_IN_GROUP * _TILE_ROWS)
-    height = _TILE_ROWS * min(max(tiles, 1), _MOST_TILES)
+    height = height_for(stages.count(tokens) // groups)
     block = ir.axis(dim.minimum((group.size + groups * (height - 1)) // height, group.size))
     row, shape = ir.axis(height), (block.extent, height)
     by_group = _sorted(group, groups, height, math.prod(shape))

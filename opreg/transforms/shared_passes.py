@@ -7,7 +7,8 @@ with the finer slices has that axis split, and then both work on a slice while i
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import attrs
 
@@ -36,11 +37,19 @@ class SharedPass:
     kernel: Kernel
 
 
+class Sharing(NamedTuple):
+    """One way to share: which groups can take part, and the kernel for two if there is one."""
+
+    as_pass: Callable[[Group, Collection[Stage]], SharedPass | None]
+    joined: Callable[[SharedPass, SharedPass], SharedPass | None]
+
+
 def share_passes(
     groups: Sequence[Group],
     outputs: Sequence[Stage],
     needed: Collection[Stage],
     decisions: Decisions,
+    sharing: Sharing,
 ) -> list[Group | SharedPass]:
     """Return `groups`, with each that can share the pass of an earlier one moved into it."""
     block = blocks(stages.in_order(outputs))
@@ -48,12 +57,12 @@ def share_passes(
     hosts: dict[int, SharedPass] = {}
     home: dict[Stage, int] = {}
     for group in groups:
-        place, own = len(found), _as_pass(group, needed)
+        place, own = len(found), sharing.as_pass(group, needed)
         ready = max([home.get(s, 0) for stage in group.stages for s in stage.sources], default=0)
         for k in reversed([k for k in hosts if own and k >= ready]):
             assert own is not None
             same_loop = block[hosts[k].stages[-1]] == block[own.stages[-1]]
-            if same_loop and (both := _joined(hosts[k], own)):
+            if same_loop and (both := sharing.joined(hosts[k], own)):
                 options, why = ("shared", "own"), "an earlier kernel streams the same data"
                 if decisions.choose("pass", own.stages[-1], options, "shared", why) == "shared":
                     found[k] = hosts[k] = both
@@ -119,6 +128,9 @@ def _joined(first: SharedPass, second: SharedPass) -> SharedPass | None:
     return SharedPass(
         [*first.stages, *second.stages], results, Kernel(members, stored, (both.slices,), bindings)
     )
+
+
+BY_SLICES = Sharing(_as_pass, _joined)
 
 
 class _Merger:

@@ -9,7 +9,7 @@ from typing import Any
 
 import attrs
 
-from opreg import dim, ir
+from opreg import dim, dtypes, ir
 from opreg.ir import UNBOUNDED, algebra, stages
 from opreg.ir.rounding import combined
 from opreg.ir.stages import Compute, Stage, Table
@@ -125,7 +125,11 @@ def unroll_windows(outputs: Sequence[Stage], decisions: Decisions) -> list[Stage
         points = itertools.product(*[map(ir.const, range(axis.extent)) for axis in inner])
         places = [dict(zip(inner, point, strict=True)) for point in points]
         terms = [ir.rewrite([stage.value], _with_constants, place)[0] for place in places]
-        return attrs.evolve(stage, body=combined(stage.body.data, terms))
+        kind, last = stage.body.data, int(inner[-1].extent)
+        if len(inner) > 1 and slides and (kind in ("min", "max") or dtypes.is_integer(stage.dtype)):
+            # The order cannot show, and column by column neighbouring results share their work.
+            terms = [combined(kind, terms[k::last]) for k in range(last)]
+        return attrs.evolve(stage, body=combined(kind, terms))
 
     return stages.transform(outputs, unroll)
 

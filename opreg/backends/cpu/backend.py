@@ -19,7 +19,7 @@ from opreg.schedules import llvm, steps
 from opreg.schedules.context import Scheduler
 from opreg.schedules.llvm.words import read_whole_words
 from opreg.schedules.machine import Cpu
-from opreg.transforms import loop_shapes
+from opreg.transforms import loop_shapes, shared_passes
 from opreg.transforms.decisions import Decisions
 from opreg.transforms.kernel import Kernel
 from opreg.transforms.planes.model import PlaneModel
@@ -30,6 +30,7 @@ class CpuBackend(Backend):
     loop_annotations = (steps.LANES, steps.PREFETCH, steps.PREFETCH_NEXT, steps.STREAM)
     fuses_prologues = True
     keeps_rows = True
+    sharing = shared_passes.BY_SLICES
     planes = PlaneModel()
 
     @functools.cached_property

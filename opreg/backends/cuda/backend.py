@@ -20,7 +20,7 @@ from opreg.schedules import cuda
 from opreg.schedules.context import Scheduler
 from opreg.schedules.machine import Gpu
 from opreg.schedules.steps import LANES
-from opreg.transforms import loop_shapes
+from opreg.transforms import column_sums, loop_shapes
 from opreg.transforms.decisions import Decisions
 from opreg.transforms.kernel import Kernel
 
@@ -28,6 +28,7 @@ from opreg.transforms.kernel import Kernel
 class CudaBackend(Backend):
     rules = cuda.RULES
     loop_annotations = (LANES,)
+    sharing = column_sums.BY_ROWS
 
     @functools.cached_property
     def machine(self) -> Gpu:

@@ -25,7 +25,7 @@ def lower(plan: Butterflies, memory: Memory, stored: Collection[Stage]) -> list[
     stage = plan.stages[0]
     assert isinstance(stage, Recurrence)
     between = [Buffer(state.name, (size(stage.axes[1:]),), state.dtype) for state in stage.states]
-    return [_Launch(plan, stage, memory, between, *launch).grid() for launch in plan.launches]
+    return [_Network(plan, stage, memory, between, *launch).grid() for launch in plan.launches]
 
 
 def _bits(mask: int) -> list[int]:
@@ -46,7 +46,7 @@ def _read_only_if(test: Node, node: Node) -> Node:
     return ir.load(node.data, node.args[1:], ir.all_of([test, node.args[0]]))
 
 
-class _Launch:
+class _Network:
     def __init__(
         self,
         plan: Butterflies,

@@ -64,7 +64,7 @@ def written_out(vector: Vector) -> Iterator[Fetch | Put | Store]:
         yield from copies
 
 
-def _fetch(buffer: Buffer, run: lanes.Run[Node], swaps: dict[Node, Node]) -> Fetch:
+def _fetch(buffer: Buffer, run: lanes.Pack[Node], swaps: dict[Node, Node]) -> Fetch:
     """Return the load of `run`, and add to `swaps` what then stands for each of its members."""
     guards = [ir.conjuncts(load.args[0]) for load in run.members]
     common = [test for test in guards[0] if all(test in guard for guard in guards)]

@@ -21,7 +21,6 @@ from opreg.schedules.cuda.recurrence import outermost_folds
 
 _LOCAL_BYTES = 256
 _SHARED_BYTES = 64 << 10
-_AHEAD, _AHEAD_OF_BARRIERS = 32, 8  # steps
 _TURNS = 4  # that a thread takes in each step with its loads all in flight
 
 # Blocks draw their tiles in the order in which they start, so none waits for one that has not.
@@ -77,7 +76,7 @@ def _by_threads(plan: Swept, memory: Memory) -> Grid:
     body = sweeps.point(sweep, _members(plan), memory, layout, Local if near else Buffer, places)
     for axis in sweep.across:
         body = repeat(axis, *body, kind="rolled")
-    body = when(below(own, size(sweep.batch)), *_in_order(sweep.steps, body, _AHEAD))
+    body = when(below(own, size(sweep.batch)), *_in_order(sweep.steps, body, plan.ahead))
     return Grid(grids.over_blocks(tile, *body), (thread,))
 
 
@@ -115,9 +114,7 @@ def _by_blocks(plan: Swept, memory: Memory) -> Grid:
     # A team's partial results pass through shared memory, which its next turn uses again.
     work = repeat(turn, *work, *[Barrier()] * bool(shares), kind="unrolled" if few else "rolled")
     work += (Barrier(),) * (not shares)
-    return Grid(
-        grids.over_blocks(tile, *_in_order(sweep.steps, work, _AHEAD_OF_BARRIERS)), (thread,)
-    )
+    return Grid(grids.over_blocks(tile, *_in_order(sweep.steps, work, plan.ahead)), (thread,))
 
 
 def _share(fold: Node, total: Local, member: Node, team: int, exists: Node) -> Block:

@@ -10,7 +10,7 @@ from opreg.backends import loop_passes
 from opreg.backends.cuda import grids
 from opreg.backends.cuda.grids import Grid, Local, below, index, repeat, when
 from opreg.backends.memory import Memory
-from opreg.ir import Node, algebra, widened
+from opreg.ir import Node, algebra, loops, widened
 from opreg.ir.loops import Barrier, Block, Loop, Statement, Store, Vector
 from opreg.ir.stages import Compute, Defined, Stage
 from opreg.schedules.cuda.lanes import divides, size, spread
@@ -28,6 +28,8 @@ def lower(teams: Teams, memory: Memory, stored: Collection[Stage]) -> list[Grid]
         column, member = algebra.unflatten(thread, (columns, teams.team))
     else:
         member, column = algebra.unflatten(thread, (teams.team, columns))
+    if teams.rounds is not None:
+        return [_in_rounds(teams, memory, stored, thread, column, member)]
     points, width = size(teams.shared), 1 if teams.along_rows else teams.lanes
     copies, pitch = teams.copies, teams.pitch or width
     rounds = grids.ceil_div(points, pitch * copies)
@@ -54,6 +56,42 @@ def lower(teams: Teams, memory: Memory, stored: Collection[Stage]) -> list[Grid]
     return [Grid(grids.over_blocks(tile, *body), (thread,))]
 
 
+def _in_rounds(
+    teams: Teams,
+    memory: Memory,
+    stored: Collection[Stage],
+    thread: Node,
+    column: Node,
+    member: Node,
+) -> Grid:
+    assert teams.rounds is not None and teams.along_rows
+    partials, columns = (
+        [m for m in teams.stages if m not in teams.work],
+        teams.threads // teams.team,
+    )
+    count = int(partials[0].shape[0])
+    tile = ir.axis(count // columns)
+    number = index((tile, columns), column)
+    point = index((teams.rounds, count), number)
+    team = _Team(
+        teams,
+        memory,
+        stored,
+        thread,
+        member,
+        lambda _: point,
+        below(point, size(teams.shared)),
+        teams.lanes,
+    )
+    start = [statement for partial in partials for statement in team.start_totals(partial)]
+    body = tuple(team.run())
+    # With a second barrier in a round, nothing is written again while it may still be read.
+    body += (Barrier(),) * (sum(isinstance(s, Barrier) for s in loops.statements(body)) == 1)
+    end = [statement for partial in partials for statement in team.write_totals(partial, number)]
+    rounds = repeat(teams.rounds, *body, kind="rolled")
+    return Grid(grids.over_blocks(tile, *start, *rounds, *end), (thread,), teams.resident)
+
+
 class _Team:
     """Writes the stages for one thread: `member` of the team for its lanes' points, if `active`."""
 
@@ -76,16 +114,33 @@ class _Team:
         self.places = spread(point(self.across), teams.shared)
         self.scalars: dict[Stage, Node] = {}
         self.rows: dict[Stage, Local] = {}
+        self.totals: dict[Stage, tuple[Local, str]] = {}  # for a term, with how it is combined
 
     def run(self) -> Iterator[Statement]:
         def is_scalar(stage: Defined) -> bool:
             return set(stage.axes) <= set(self.teams.shared) and not self.teams.work[stage]
 
-        for scalar, members in itertools.groupby(self.teams.stages, is_scalar):
+        for scalar, members in itertools.groupby(self.teams.work, is_scalar):
             if scalar:
                 yield from self._scalars(list(members))
             else:
                 yield from itertools.chain.from_iterable(map(self._stage, members))
+
+    def start_totals(self, partial: Defined) -> Block:
+        (term,), kind = partial.sources, partial.body.data
+        assert isinstance(term, Defined)
+        self._enter(term)
+        total = Local(partial.name, (self.step.extent * self.lanes,), partial.dtype)
+        self.totals[term], slot = (total, kind), ir.axis(total.size)
+        return repeat(slot, Store(total, slot, ir.identity(kind, total.dtype)))
+
+    def write_totals(self, partial: Defined, number: Node) -> Block:
+        (term,) = partial.sources
+        assert isinstance(term, Defined)
+        self._enter(term)
+        total = ir.load(self.totals[term][0], [index((self.step, self.lanes), self.lane)])
+        store = self.memory.store(partial, [number, self.here[term.axes[-1]]], total)
+        return repeat(self.step, *when(below(self.start, term.shape[-1]), *self._vector(store)))
 
     def _enter(self, stage: Defined) -> None:
         """Work out which part of the work of `stage` this thread has at each step."""
@@ -102,7 +157,7 @@ class _Team:
         if set(stage.axes) <= set(self.teams.shared):
             return self._reduced(stage)
         body = self._each_step(stage, *self._element(stage))
-        read_back = stage not in self.rows and stage is not self.teams.stages[-1]
+        read_back = stage not in self.rows and any(stage in m.sources for m in self.teams.work)
         return body + (Barrier(),) * (read_back and self.teams.team > 1)
 
     def _at(self, node: Node) -> Node:
@@ -115,7 +170,8 @@ class _Team:
 
     def _each_step(self, stage: Defined, *body: Statement) -> Block:
         work = self.teams.work[stage]
-        if not work or self.step.extent == 1 or self.rows.keys() & {stage, *stage.sources}:
+        held = stage in self.totals or self.rows.keys() & {stage, *stage.sources}
+        if not work or self.step.extent == 1 or held:
             return repeat(self.step, *when(self.inside, *body))
         # With a bound rather than a test, the loads of several steps can be in flight at once.
         depth = self.lanes if self.teams.along_rows else 1
@@ -191,9 +247,12 @@ class _Team:
 
     def _element(self, stage: Defined) -> Block:
         before, value = self._value(stage, self.lane)
+        slot = index((self.step, self.lanes), self.lane)
+        if stage in self.totals:
+            total, kind = self.totals[stage]
+            return self._vector(Store(total, slot, value, kind))
         if stage not in self.teams.registers:
             return before + self._vector(self._write(stage, value))
         row = self.rows[stage] = Local(stage.name, (self.step.extent * self.lanes,), stage.dtype)
-        slot = index((self.step, self.lanes), self.lane)
-        written = [self._write(stage, ir.load(row, [slot]))] if stage in self.stored else []
+        written = [self._write(stage, value)] if stage in self.stored else []
         return before + self._vector(Store(row, slot, value), *written)

@@ -10,6 +10,7 @@ from opreg.ir import passes
 from opreg.ir.stages import Stage
 from opreg.schedules.cuda import (
     butterflies,
+    columns,
     contraction,
     factors,
     maps,
@@ -18,7 +19,7 @@ from opreg.schedules.cuda import (
     scatter,
     windows,
 )
-from opreg.transforms import borders
+from opreg.transforms import borders, routing
 from opreg.transforms.decisions import Decisions
 
 __all__ = ["RULES", "prepare", "windows"]
@@ -29,14 +30,21 @@ RULES = (
     scatter.scatter,
     scans.scan,
     contraction.contraction,
+    columns.rows_and_columns,
     maps.transpose,
     maps.tiled,
 )
 
 
+def _block_rows(usual: int) -> int:
+    """Return a contraction's tile for one expert: large, but with little padding in a group."""
+    return max(rows for rows in (16, 32, 64, 128) if rows == 16 or 2 * rows <= usual)
+
+
 def prepare(outputs: Sequence[Stage], decisions: Decisions) -> list[Stage]:
     """Put stages in the forms that the rules are fastest on."""
     steps: dict[str, Callable[[Sequence[Stage]], list[Stage]]] = {
+        "group_rows": lambda outputs: routing.group_rows(outputs, decisions, _block_rows),
         "mask_operands": borders.mask_operands,
         "multiply_bytes": lambda outputs: factors.multiply_bytes(outputs, decisions),
         "lay_out_windows": lambda outputs: factors.lay_out_windows(outputs, decisions),

@@ -59,7 +59,7 @@ def widest(types: Iterable[str]) -> int:
 
 
 @attrs.frozen
-class Run(Generic[T]):
+class Pack(Generic[T]):
     """Elements that one instruction moves, and how far after `start` each of `members` lies."""
 
     start: Node
@@ -67,14 +67,14 @@ class Run(Generic[T]):
     members: dict[T, int]
 
 
-def packs(places: Mapping[T, Node], dtype: str, within: Extent | None = None) -> Iterator[Run[T]]:
+def packs(places: Mapping[T, Node], dtype: str, within: Extent | None = None) -> Iterator[Pack[T]]:
     """Yield the aligned runs that hold several of `places`, with their members in order.
 
     A run may have gaps only if `within` is the size of a tensor that it cannot then overrun.
     """
     least = max(_WORD // dtypes.itemsize(dtype), 2)
 
-    def runs(base: algebra.Form, length: int, offsets: dict[T, int]) -> Iterator[Run[T]]:
+    def runs(base: algebra.Form, length: int, offsets: dict[T, int]) -> Iterator[Pack[T]]:
         for first in sorted({offset // length * length for offset in offsets.values()}):
             own = {m: k - first for m, k in offsets.items() if first <= k < first + length}
             used = set(own.values())
@@ -82,7 +82,7 @@ def packs(places: Mapping[T, Node], dtype: str, within: Extent | None = None) ->
             safe = len(used) == length or (within is not None and divides(length, within))
             if len(used) > 1 and safe and not halves:
                 members = dict(sorted(own.items(), key=lambda member: member[1]))
-                yield Run(algebra.from_form(base + first), length, members)
+                yield Pack(algebra.from_form(base + first), length, members)
             elif len(used) > 1 and length > least:
                 yield from runs(base + first, length // 2, own)
 
@@ -97,7 +97,7 @@ def packs(places: Mapping[T, Node], dtype: str, within: Extent | None = None) ->
 
 def packed_reads(
     loads: Iterable[Node], gapless: Callable[[Any], bool] = lambda _: False
-) -> Iterator[tuple[Any, Run[Node]]]:
+) -> Iterator[tuple[Any, Pack[Node]]]:
     """Yield the runs that serve `loads`, each with its tensor, and after those that it needs."""
     groups: dict[tuple[Any, ...], dict[Node, Node]] = {}
     for load in loads:

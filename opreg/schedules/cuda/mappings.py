@@ -27,6 +27,9 @@ class Teams:
             of one point. Otherwise they take neighbouring points.
         registers: The stages with work whose elements stay with the threads that made them.
         copies: How many runs of `lanes` points a thread takes, `pitch` points apart.
+        rounds: The axis along which a team takes several points in turn. The stages that have no
+            `work` then hold its totals over those, of a stage that has.
+        resident: The blocks that should share a processor, if that matters.
     """
 
     stages: tuple[Defined, ...]
@@ -39,6 +42,8 @@ class Teams:
     registers: frozenset[Defined] = frozenset()
     copies: int = 1
     pitch: int = 0
+    rounds: Node | None = None
+    resident: int = 0
 
 
 @attrs.frozen(eq=False)
@@ -181,6 +186,7 @@ class Swept:
     Attributes:
         width: The teams that share a step of one recurrence. With 0, the whole grid shares each.
         team: The threads that share the reductions inside one element.
+        ahead: The most steps whose inputs are read together, before they are needed.
     """
 
     stages: tuple[Defined, ...]
@@ -188,6 +194,7 @@ class Swept:
     threads: int
     width: int = 1
     team: int = 1
+    ahead: int = 1
 
 
 @attrs.frozen

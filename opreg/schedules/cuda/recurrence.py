@@ -50,7 +50,8 @@ def recurrence(s: Scheduler) -> None:
         team = s.knob("team", options, max(team, 1))
     plenty = batch * width * team >= s.machine.resident_threads
     threads = s.knob("threads", [32, 64, 128, 256], 128 if plenty else WARP)
-    s.launches.append(Swept(s.kernel.stages, sweep, max(threads, width * team), width, team))
+    ahead = s.knob("ahead", [1, 4, 8, 16, 32], 8 if plenty or width * team > 1 else 32)
+    s.launches.append(Swept(s.kernel.stages, sweep, max(threads, width * team), width, team, ahead))
 
 
 def outermost_folds(*roots: Node) -> list[Node]:

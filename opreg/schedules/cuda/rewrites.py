@@ -88,7 +88,7 @@ def keep_rows(kernel: Kernel, work: dict[Defined, tuple[Node, ...]], most: int) 
         before[next(iter(readers))].append(row)
         for reader, load in readers.items():
             swaps[reader][load] = ir.load(row, (*kernel.shared, *work[reader]))
-    return expand(kernel, lambda stage: [*before[stage], stage.rewritten(replace=swaps[stage])])
+    return expand(kernel, lambda m: [*before.get(m, ()), m.rewritten(replace=swaps.get(m))])
 
 
 def split(stage: Compute, length: int, *, chunks_last: bool) -> list[Defined]:

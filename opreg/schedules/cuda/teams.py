@@ -16,6 +16,7 @@ from opreg.schedules.context import Scheduler
 from opreg.schedules.cuda import lanes, rewrites
 from opreg.schedules.cuda.mappings import Teams
 from opreg.transforms import access
+from opreg.transforms.column_sums import after_rows
 
 _SMALL_WORK = 1 << 14  # too little to repay a second launch
 _LONGEST_COPIED = 1000  # operations; copies of more only spill registers, and are slow to compile
@@ -65,7 +66,9 @@ def runs_along_rows(stage: Defined, shared: Sequence[Node]) -> bool:
     return lanes.count(work) > lanes.count(shared)
 
 
-def choose(s: Scheduler, members: Sequence[Defined], shared: Sequence[Node]) -> Teams:
+def choose(
+    s: Scheduler, members: Sequence[Defined], shared: Sequence[Node], most: int = _HELD
+) -> Teams:
     """Size the teams, and the packs that their threads move, for stages that run together."""
     work = {stage: work_axes(stage, shared) for stage in members}
     heaviest = max(members, key=lambda stage: (bool(work[stage]), stages.work(stage)))
@@ -73,11 +76,15 @@ def choose(s: Scheduler, members: Sequence[Defined], shared: Sequence[Node]) -> 
     depth, points = lanes.count(work[heaviest]), lanes.count(shared)
     width, itemsize = lanes_for(s, work, shared, along_rows)
     threads, reused = block_size(s), any(set(m.axes) - set(shared) for m in members)
+    reused |= sum(map(bool, work.values())) > 1
     if not work[heaviest]:
         alone = Teams(tuple(members), tuple(shared), work, threads, 1, width, along_rows)
         return _coarsened(s, alone, itemsize)
     if along_rows:
-        packs, each = depth / width, min(_ROW_BYTES // itemsize, _HELD if width > 1 else _HELD // 2)
+        packs, each = (
+            depth / width,
+            min(_ROW_BYTES // itemsize, most, _HELD if width > 1 else _HELD // 2),
+        )
         team = max(
             min(power_of_two(depth / each), _LARGEST_TEAM if reused else threads),
             min(power_of_two(packs), _SMALLEST_TEAM),
@@ -195,25 +202,32 @@ def _held(teams: Teams, stage: Defined) -> int:
     return -(-length // (teams.team * (teams.lanes if teams.along_rows else 1))) * teams.lanes
 
 
-def _together(s: Scheduler) -> None:
-    teams = choose(s, s.kernel.stages, s.kernel.shared)
-    shared, held = teams.shared, max(_held(teams, stage) for stage in teams.stages)
+def together(s: Scheduler, most: int = _HELD) -> Teams:
+    """Return one launch for the stages over the common axes, with rows in registers if they fit.
+
+    Args:
+        most: The elements of a row that a thread should take, at most.
+    """
+    shared = s.kernel.shared
+
+    def work() -> dict[Defined, tuple[Node, ...]]:
+        return {m: work_axes(m, shared) for m in s.kernel.stages if set(shared) <= set(m.axes)}
 
     def holdable() -> list[Defined]:
-        members = s.kernel.stages
-        return [
-            stage
-            for stage in members[:-1]
-            if set(stage.axes) - set(shared) and _stays_with_its_thread(stage, members, shared)
-        ]
+        members = list(work())
+        read = {source for stage in members for source in stage.sources}
+        rows = (m for m in members if m in read and set(m.axes) - set(shared))
+        return [stage for stage in rows if _stays_with_its_thread(stage, members, shared)]
 
+    teams = choose(s, list(work()), shared, most)
+    held = max(_held(teams, stage) for stage in teams.stages)
     room = _HELD_IN_ALL // max(held, 1) if held <= _HELD else 0
-    s.kernel = rewrites.recompute(s.kernel, holdable()[:room])
-    work = {stage: work_axes(stage, shared) for stage in s.kernel.stages}
-    s.kernel = rewrites.keep_rows(s.kernel, work, max(room - len(holdable()), 0))
-    work = {stage: work_axes(stage, shared) for stage in s.kernel.stages}
-    registers = frozenset(holdable()[:room])
-    s.launches.append(attrs.evolve(teams, stages=s.kernel.stages, work=work, registers=registers))
+    terms = [m for later in after_rows(s.kernel) for m in teams.stages if m in later.sources]
+    s.kernel = rewrites.recompute(s.kernel, [*holdable()[:room], *terms])
+    s.kernel = rewrites.keep_rows(s.kernel, work(), max(room - len(holdable()), 0))
+    return attrs.evolve(
+        teams, stages=tuple(work()), work=work(), registers=frozenset(holdable()[:room])
+    )
 
 
 def _chunk(s: Scheduler, stage: Defined) -> int | None:
@@ -257,8 +271,9 @@ def distribute(s: Scheduler) -> None:
     reduced = any(map(is_reduction, whole))
     awkward = any(stage.inner_axes for stage in kernel.stages if stage not in whole)
     small = all(isinstance(m.points, int) and m.points <= _SMALL_WORK for m in kernel.stages)
-    if not any(_chunk(s, stage) for stage in kernel.stages) and reduced and (small or not awkward):
-        _together(s)
+    apart = after_rows(kernel) or any(_chunk(s, stage) for stage in kernel.stages)
+    if not apart and reduced and (small or not awkward):
+        s.launches.append(together(s))
         return
     s.kernel = rewrites.expand(rewrites.recompute(kernel), lambda stage: split(s, stage))
     in_turn(s, s.kernel.stages)

@@ -35,11 +35,16 @@ RULES = (
 )
 
 
+def _block_rows(usual: int) -> int:
+    """Return whole register tiles, of ten rows or of five, and about eight blocks to a group."""
+    return 10 * min(max(usual // 80, 1), 8)
+
+
 def prepare(outputs: Sequence[Stage], machine: Cpu, decisions: Decisions) -> list[Stage]:
     """Add the stages that fast schedules need: packed operands and partial results."""
     steps: dict[str, Callable[[Sequence[Stage]], list[Stage]]] = {
         "put_batch_last": recurrence.put_batch_last,
-        "group_rows": lambda outputs: routing.group_rows(outputs, decisions),
+        "group_rows": lambda outputs: routing.group_rows(outputs, decisions, _block_rows),
         "orient": lambda outputs: orientation.orient(outputs, machine, decisions),
         "mask_operands": borders.mask_operands,
         "use_dot_products": lambda outputs: dot_products.use_dot_products(
