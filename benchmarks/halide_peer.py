@@ -46,7 +46,9 @@ def _load(autoscheduler: str) -> None:
     hl.load_plugin(str(next(Path(hl.__file__).parent.rglob(f"*_{autoscheduler.lower()}.*"))))
 
 
-def _prepare(definition: Definition, autoscheduler: str, dtype: Any, problem: Problem) -> Call:
+def _prepare(
+    definition: Definition, autoscheduler: str, dtype: Any, saved: Path | None, problem: Problem
+) -> Call:
     _load(autoscheduler)
     arrays = {name: x.copy() for name, x in {**problem.inputs, **problem.constants}.items()}
     tensors = {name: Tensor(name, array) for name, array in arrays.items()}
@@ -55,7 +57,13 @@ def _prepare(definition: Definition, autoscheduler: str, dtype: Any, problem: Pr
         function.set_estimates([hl.Range(0, extent) for extent in reversed(shape)])
     pipeline, target = hl.Pipeline([function for function, _ in results]), hl.get_host_target()
     settings = hl.AutoschedulerParams(autoscheduler, {"parallelism": str(thread_count())})
-    pipeline.apply_autoscheduler(target, settings)
+    if saved and saved.exists():
+        given = {name: tensor.parameter.parameter() for name, tensor in tensors.items()}
+        pipeline = hl.deserialize_pipeline(str(saved), given)
+    else:
+        pipeline.apply_autoscheduler(target, settings)
+        if saved:
+            hl.serialize_pipeline(pipeline, str(saved))
     run = pipeline.compile_to_callable([t.parameter for t in tensors.values()], target)
     shapes = [shape for function, shape in results for _ in range(function.outputs())]
     state = [*arrays.values()][: problem.in_place]
@@ -69,9 +77,14 @@ def _prepare(definition: Definition, autoscheduler: str, dtype: Any, problem: Pr
     return call
 
 
-def halide(definition: Definition, *autoschedulers: str, dtype: Any = "float32") -> list[Contender]:
-    """Return a contender for each autoscheduler, by default all. Results have `dtype`."""
+def halide(
+    definition: Definition, *autoschedulers: str, dtype: Any = "float32", saved: Path | None = None
+) -> list[Contender]:
+    """Return a contender for each autoscheduler, by default all. Results have `dtype`.
+
+    A search that takes minutes may keep its schedule in the file `saved`.
+    """
     return [
-        Contender(HALIDE, functools.partial(_prepare, definition, name, dtype))
+        Contender(HALIDE, functools.partial(_prepare, definition, name, dtype, saved))
         for name in autoschedulers or AUTOSCHEDULERS
     ]

@@ -34,8 +34,19 @@ STARTS: dict[str, dict[str, str]] = {
 }
 
 
+def starting(pipeline: Pipeline, x: np.ndarray, start: str) -> dict[str, Any]:
+    """Return a start by name, so that decisions which only arise later have their defaults."""
+    if not STARTS[start]:
+        return {}
+    options = Options(choices=Choices(logs=None), tuned=STARTS[start])
+    made = compile_with(pipeline.operator(), [x], opreg.Target(), options).decisions
+    return {decision.name: decision.value for decision in made if decision.source == "tuned"}
+
+
 def search(pipeline: Pipeline, x: np.ndarray, start: str, seconds: float, log: Path) -> None:
-    job = attrs.evolve(tuner.job_of(pipeline.operator(), [x], None), start=STARTS[start])
+    job = attrs.evolve(
+        tuner.job_of(pipeline.operator(), [x], None), start=starting(pipeline, x, start)
+    )
     report = tuner.search(job, tuner.budget_of(None, seconds), log, "none", progress=False)
     print(f"{pipeline.define.__name__}, from {start}\n{report}\n", file=sys.stderr, flush=True)
 
@@ -43,20 +54,23 @@ def search(pipeline: Pipeline, x: np.ndarray, start: str, seconds: float, log: P
 def compiled(pipeline: Pipeline, x: np.ndarray, start: str, log: Path | None) -> Any:
     """Return the pipeline as it starts, or as the search in `log` left it."""
     winners = standing([r for r in files.read(log).records if r.is_whole]) if log else []
-    tuned = {**STARTS[start], **(winners[0].knobs if winners else {})}
+    tuned = {**starting(pipeline, x, start), **(winners[0].knobs if winners else {})}
     choices = Choices(logs=named([log, "none"]) if log else None)
     options = Options(choices=choices, tuned=tuned)
     return functools.partial(compile_with(pipeline.operator(), [x], opreg.Target(), options), x)
 
 
-def in_halide(pipeline: Pipeline, x: np.ndarray, like: np.ndarray) -> dict[str, Callable[[], Any]]:
+def in_halide(
+    pipeline: Pipeline, x: np.ndarray, like: np.ndarray, folder: Path
+) -> dict[str, Callable[[], Any]]:
     from benchmarks import halide_peer
 
     warnings.filterwarnings("ignore", ".*interpreted as a float32")
     definition = lambda x: [(pipeline.define(Halide(), x).tensor, like.shape)]
     calls = {}
     for name in halide_peer.AUTOSCHEDULERS:
-        (contender,) = halide_peer.halide(definition, name, dtype=like.dtype)
+        saved = folder / f"{pipeline.define.__name__}.{name}.hlpipe"
+        (contender,) = halide_peer.halide(definition, name, dtype=like.dtype, saved=saved)
         try:
             call = contender.prepare(Problem({"x": x}))
             call()
@@ -88,7 +102,7 @@ def main() -> None:
             calls[start] = compiled(pipeline, x, start, None)
             calls[f"tuned from {start}"] = compiled(pipeline, x, start, log)
         expected = next(iter(calls.values()))()
-        peers = in_halide(pipeline, x, expected) if arguments.halide else {}
+        peers = in_halide(pipeline, x, expected, arguments.output) if arguments.halide else {}
         slack = 0 if pipeline.mosaic else 1e-3 * np.abs(expected).max()
         for call in (calls | peers).values():  # rounding may tip a rare pixel into another bin
             wrong = np.abs(np.reshape(call(), expected.shape) - expected.astype(float)) > slack

@@ -1,4 +1,4 @@
-"""Chooses which decisions to change next, from the best structure so far.
+"""Chooses which decisions to change next, from the best structures so far.
 
 A move changes one decision, or several that are alike. The cost model says what each should gain,
 and the trials so far say how far it errs for moves of that sort. The greatest expected improvement
@@ -19,7 +19,10 @@ from opreg.tuning.profiles import Profile, Timed
 from opreg.tuning.space import Values
 
 _LEAST_GAIN = 0.03  # of the kernels that a move changes; less is noise
-_LEAST_HOPE = 0.002  # of the whole function's time
+_PASSES = 4  # what a trial takes besides building the kernels that change, counted in those
+_FRONTIER = 8  # the best points, from which moves start
+_DETOUR = 0.3  # what a move from any but the very best counts for
+_LEAST_HOPE = 0.0005  # of the whole function's time
 _DOUBT = 0.25  # how far a prediction may be out, as a share of the time at stake
 _MOST_OF_IT = 0.3  # from this share, a change is judged with its effect on the other kernels
 _NORMAL = statistics.NormalDist()
@@ -41,13 +44,13 @@ class Move:
     """A step from `base` to `values`, which should save `expected` seconds, give or take `doubt`.
 
     Attributes:
-        sort: What it has in common with the moves whose errors say something about it.
+        sort: Its kind, and what else it shares with the moves whose errors say most about it.
         changes: Just what it changes, and `context` the kernels that it does so in.
     """
 
     base: Point
     values: Values
-    sort: object = None
+    sort: tuple[object, ...] = ()
     changes: frozenset[tuple[str, str]] = frozenset()
     context: frozenset[str] = frozenset()
     expected: float = 0.0
@@ -55,13 +58,15 @@ class Move:
 
 
 class Descent:
-    """Tries `starts`, and then moves from the best point. It never tries the values in `known`."""
+    """Tries `starts`, and then moves from the best points. It never tries the values in `known`."""
 
     def __init__(self, first: Profile, starts: Iterable[Values], known: Iterable[Values]) -> None:
         self.best = Point({}, first.seconds, first)
+        self._points = {first.keys: self.best}
         self._starts = list(starts)
         self._asked = {frozenset(values.items()) for values in ({}, *known)}
         self._made: set[object] = set()
+        self._moves: dict[Point, list[Move]] = {}
         self._hints: dict[tuple[str, str], float] = {}  # what a change seemed to gain, in a group
         self._errors: dict[object, list[float]] = collections.defaultdict(list)
 
@@ -70,23 +75,27 @@ class Descent:
         if self._starts:
             move = Move(self.best, self._starts.pop(0))
         else:
+            self._moves.pop(self.best, None)  # its hints may have changed
             moves = [
                 move
-                for move in map(self._move, self._changes())
+                for point in sorted(self._points.values(), key=lambda p: p.seconds)[:_FRONTIER]
+                for move in self._from(point)
                 if frozenset(move.values.items()) not in self._asked
                 and (move.changes, move.context) not in self._made
             ]
             if not moves:
                 return None
-            move = max(moves, key=self._hope)
+            move = max(moves, key=lambda move: self._hope(move) / (_PASSES + len(move.context)))
             if self._hope(move) < _LEAST_HOPE * self.best.profile.seconds:
                 return None
         self._asked.add(frozenset(move.values.items()))
         self._made.add((move.changes, move.context))
         return move
 
-    def tell(self, move: Move, profile: Profile | None, rival: Profile | None) -> float | None:
-        """Take in a move's profile, and its base's from the same rounds. Return its seconds."""
+    def tell(
+        self, move: Move, best: Point, profile: Profile | None, rival: Profile | None
+    ) -> float | None:
+        """Take in a move's profile, and that of `best` from the same rounds. Return its seconds."""
         if profile is None or rival is None:
             self._learn(move, -2 * move.doubt)
             return None
@@ -94,14 +103,25 @@ class Descent:
         # The noise of the kernels that stay would drown a small change.
         whole = before > _MOST_OF_IT * rival.seconds
         gain = rival.seconds - profile.seconds if whole else before - after
-        self._learn(move, gain * move.base.profile.seconds / rival.seconds)
-        self._apportion(move, profile, rival, before)
-        seconds = move.base.seconds * (1 - gain / rival.seconds)
-        if gain > _LEAST_GAIN * before and seconds < self.best.seconds:
-            was = {d.name: json.dumps(d.value) for d in move.base.profile.decisions}
-            self._errors[frozenset((name, was.get(name)) for name, _ in move.changes)] += [-3] * 3
-            self.best = Point(move.values, seconds, profile)
-        return seconds
+        point = Point(move.values, best.seconds * (1 - gain / rival.seconds), profile)
+        self._learn(move, (1 - point.seconds / move.base.seconds) * move.base.profile.seconds)
+        if move.base is best:
+            self._apportion(move, profile, rival, before)
+        was = {d.name: json.dumps(d.value) for d in move.base.profile.decisions}
+        undoing = frozenset((name, was[name]) for name, _ in move.changes)
+        self._made.add((undoing, _context(profile, move.changes)))
+        if gain > _LEAST_GAIN * before and point.seconds < self.best.seconds:
+            self.best = self._points[profile.keys] = point
+        else:  # a gain may lie two steps away
+            seconds = max(point.seconds, self.best.seconds)
+            self._points.setdefault(profile.keys, attrs.evolve(point, seconds=seconds))
+        return point.seconds
+
+    def _from(self, point: Point) -> list[Move]:
+        if point not in self._moves:
+            changes = self._changes(point.profile.decisions)
+            self._moves[point] = [self._move(point, each) for each in changes]
+        return self._moves[point]
 
     def _apportion(self, move: Move, profile: Profile, rival: Profile, changed: float) -> None:
         """Credit each of several changes with what became of its own kernels."""
@@ -119,22 +139,26 @@ class Descent:
     def _learn(self, move: Move, gain: float) -> None:
         if move.doubt:
             error = (gain - move.expected) / move.doubt
-            self._errors[move.sort].append(max(-2, min(error, 2)))
-            self._errors[move.changes].append(error)
+            for count in (1, len(move.sort)):
+                self._errors[move.sort[:count]].append(max(-2, min(error, 2)))
+            self._errors[move.changes].append(max(-3, min(error, 1)))
 
     def _hope(self, move: Move) -> float:
         """Return the expected improvement, if errors are normal about those seen so far."""
         if not move.doubt:
             return 0.0
-        alike, own = self._errors[move.sort], self._errors[move.changes]
-        bias, doubt = sum(alike) / (len(alike) + 2), move.doubt
+        alike = [*self._errors[move.sort], *self._errors[move.sort[:1]]]
+        own = self._errors[move.changes]
+        bias, doubt = sum(alike) / (len(alike) + 4), move.doubt
         if own:  # it has been tried among other neighbours
             bias, doubt = statistics.fmean(own), doubt / (1 + len(own))
-        z = (move.expected + bias * move.doubt) / doubt
-        return doubt * (z * _NORMAL.cdf(z) + _NORMAL.pdf(z))
+        base = move.base
+        behind = (1 - self.best.seconds / base.seconds) * base.profile.seconds
+        z = (move.expected + bias * move.doubt - behind) / doubt
+        return doubt * (z * _NORMAL.cdf(z) + _NORMAL.pdf(z)) * (1 if base is self.best else _DETOUR)
 
-    def _move(self, changes: Sequence[Change]) -> Move:
-        base, (first, option) = self.best, changes[0]
+    def _move(self, base: Point, changes: Sequence[Change]) -> Move:
+        first, option = changes[0]
         kernels = _at_stake(base.profile.kernels, [decision for decision, _ in changes])
         stake, least = sum(k.seconds for k in kernels), sum(k.bound for k in kernels)
         if first.costs:
@@ -143,9 +167,10 @@ class Descent:
             now = scale * sum(_cost(decision, decision.value) for decision, _ in changes)
             then = scale * sum(_cost(*change) for change in changes)
             expected = min((now - then) / 2, stake / 2)
-            doubt = max(min(_DOUBT * stake, max(now, then)), -expected / 3)
+            doubt = max(min(_DOUBT * stake, 2 * max(now, then)), -expected / 2)
         else:
-            expected, doubt = 0.0, _DOUBT * max(stake - least, stake / 8)
+            doubt = _DOUBT * max(stake - least, stake / 8)
+            expected = -doubt if first.source == "default" else 0.0  # which has its reasons
         spelt = {decision.name: json.dumps(value) for decision, value in changes}
         if all(change in self._hints for change in spelt.items()):
             expected = min(sum(self._hints[change] for change in spelt.items()), stake) / 2
@@ -154,10 +179,10 @@ class Descent:
         values = {**base.values, **spelt}
         return Move(base, values, sort, frozenset(spelt.items()), context, expected, doubt)
 
-    def _changes(self) -> Iterator[Sequence[Change]]:
+    def _changes(self, decisions: Sequence[Decision]) -> Iterator[Sequence[Change]]:
         """Yield each change alone, and with its like: twins often gain only together."""
         groups: dict[object, list[Change]] = collections.defaultdict(list)
-        for d in self.best.profile.decisions:
+        for d in decisions:
             for option in (option for option in d.options if option != d.value):
                 keys = [d.name, d.why, d.costs, _cost(d, option) < _cost(d, d.value)]
                 keys += ["hinted"] * (self._hints.get((d.name, json.dumps(option)), 0) > 0)
@@ -168,6 +193,11 @@ class Descent:
 
 def _cost(decision: Decision, option: Option) -> float:
     return decision.costs[decision.options.index(option)] if decision.costs else 0.0
+
+
+def _context(profile: Profile, changes: Iterable[tuple[str, str]]) -> frozenset[str]:
+    decisions = [decision for decision in profile.decisions if decision.name in dict(changes)]
+    return frozenset(kernel.key for kernel in _at_stake(profile.kernels, decisions))
 
 
 def _at_stake(kernels: Sequence[Timed], decisions: Sequence[Decision]) -> Sequence[Timed]:

@@ -44,6 +44,10 @@ class Profile:
     def seconds(self) -> float:
         return sum(kernel.seconds for kernel in self.kernels)
 
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return tuple(kernel.key for kernel in self.kernels)
+
     def beyond(self, other: Profile) -> float:
         """Return the seconds of the kernels that `other` does not have."""
         left, total = collections.Counter(kernel.key for kernel in other.kernels), 0.0

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import attrs
 
 from opreg.records.record import Record, knob_key
-from opreg.tuning.descent import Descent, Move
+from opreg.tuning.descent import Descent
 from opreg.tuning.job import Decided, Subject
 from opreg.tuning.space import from_knobs, to_knobs
 from opreg.tuning.task import Request, Task
@@ -54,17 +53,16 @@ class StructureTask(Task):
         descent = self._descent
         if descent is None or (move := descent.ask()) is None:
             return None
-        start = time.monotonic()
-        call = ("structure", self.subject.place, move.values, move.base.values)
-        return Request(call, lambda outcome: self._finish(descent, move, outcome, start), self)
+        start, best, knobs = time.monotonic(), descent.best, to_knobs(move.values)
 
-    def _finish(self, descent: Descent, move: Move, outcome: Outcome, start: float) -> list[Record]:
-        self._wall = time.monotonic() - start
-        seconds = descent.tell(move, outcome.profile, outcome.rival)
-        knobs: dict[str, Any] = to_knobs(move.values)
-        if any(knob_key(record.knobs) == knob_key(knobs) for record in self.tried):
-            return []  # an earlier run's best, from which this one goes on
-        if descent.best.values is not move.values and move.base.values:
-            self.barred.add(knob_key(knobs))  # its lead over that, if any, was noise
-        status = "failed" if outcome.error else "trial"
-        return [self._record(status, knobs, attrs.evolve(outcome, seconds=seconds))]
+        def finish(outcome: Outcome) -> list[Record]:
+            self._wall = time.monotonic() - start
+            seconds = descent.tell(move, best, outcome.profile, outcome.rival)
+            if any(knob_key(record.knobs) == knob_key(knobs) for record in self.tried):
+                return []  # an earlier run's best, from which this one goes on
+            if descent.best.values is not move.values and best.values:
+                self.barred.add(knob_key(knobs))  # its lead over that, if any, was noise
+            status = "failed" if outcome.error else "trial"
+            return [self._record(status, knobs, attrs.evolve(outcome, seconds=seconds))]
+
+        return Request(("structure", self.subject.place, move.values, best.values), finish, self)

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from opreg.runtime.decision import Decision
 from opreg.tuning.descent import Descent
 from opreg.tuning.profiles import Profile, Timed
@@ -25,7 +27,7 @@ def explore(stages, trials=100):
     while len(tried) < trials and (move := descent.ask()):
         assert move.values not in tried
         tried.append(move.values)
-        descent.tell(move, profile(move.values), profile(move.base.values))
+        descent.tell(move, descent.best, profile(move.values), profile(descent.best.values))
     return descent.best, tried
 
 
@@ -44,6 +46,12 @@ def test_a_gain_that_the_model_denies_is_found_and_so_is_a_loss_that_it_hides():
 def test_twins_that_gain_only_together_move_together():
     twin = (lambda taken: (4, 1 if taken["x"] == taken["y"] else 6), (1, 1))
     assert explore({"x": twin, "y": twin})[0].seconds == 2
+
+
+def test_a_gain_that_lies_beyond_a_small_loss_is_found():
+    x = (lambda taken: (4, 1 if taken["y"] == "b" else 4.2), (1, 1))
+    y = (lambda taken: (4, 4.5), (1, 2))
+    assert explore({"x": x, "y": y})[0].seconds == pytest.approx(5.5)
 
 
 def test_a_kernel_that_takes_no_time_gets_no_trial_of_its_own():
