@@ -30,15 +30,15 @@ class Executable(CompiledFunction):
 
     _shortcuts: dict[Any, tuple[Shortcut, Attempt]] = attrs.field(init=False, factory=dict)
     _latest: Attempt = attrs.field(init=False, default=shortcuts.never)
-    _gpu_shortcuts: dict[Any, gpu_shortcuts.Shortcut] = attrs.field(init=False, factory=dict)
+    _gpu_shortcuts: dict[Any, gpu_shortcuts.Repeat] = attrs.field(init=False, factory=dict)
     _tensor_types: set[type] = attrs.field(init=False, factory=set)
 
     def __call__(self, *inputs: Any, out: Any = None) -> Any:
         if out is not None and self._latest(inputs, out):
             return out
         key = signature(inputs)
-        if key is None and out is None and self._on_device:
-            return self._call_on_device(inputs)
+        if key is None and self._on_device:
+            return self._call_on_device(inputs, out)
         known = self._shortcuts.get(key)
         if known is not None:
             shortcut, self._latest = known
@@ -48,15 +48,22 @@ class Executable(CompiledFunction):
             remember(self._shortcuts, key, known)
         return result
 
-    def _call_on_device(self, inputs: tuple[Any, ...]) -> Any:
-        key, values = gpu_shortcuts.read(inputs, self._tensor_types)
-        if (shortcut := self._gpu_shortcuts.get(key)) is not None:
-            return self.result_structure.unflatten(shortcut(values))
-        result = self.call_flat(self._leaves(inputs))
-        self._tensor_types.update(map(type, filter(arrays.is_torch, inputs)))
-        key = gpu_shortcuts.read(inputs, self._tensor_types)[0]
-        if key is not None and (shortcut := gpu_shortcuts.make(self, inputs)):
-            remember(self._gpu_shortcuts, key, shortcut)
+    def _call_on_device(self, inputs: tuple[Any, ...], out: Any) -> Any:
+        outs = () if out is None else out if type(out) is tuple else (out,)
+        key, values = gpu_shortcuts.read(inputs + outs, self._tensor_types)
+        key = key and (key, len(inputs), type(out))
+        if (repeat := self._gpu_shortcuts.get(key)) is not None:
+            if out is None:
+                return self.result_structure.unflatten(repeat(values))
+            if repeat.into(values):
+                for target in outs:
+                    arrays.mark_written(target)
+                return out
+        result = self.call_flat(self._leaves(inputs), out)
+        # A type that has just passed the checks is known for the next call to be a real tensor's.
+        self._tensor_types.update(map(type, filter(arrays.is_torch, inputs + outs)))
+        if key is not None and (repeat := gpu_shortcuts.make(self, inputs)):
+            remember(self._gpu_shortcuts, key, repeat)
         return result
 
     @functools.cached_property

@@ -218,7 +218,7 @@ def _write(function: Function, tensors: Sequence[Tensor], out: Any) -> Any:
         function.check_targets(targets, function.outputs)
     try:
         if len(targets) < len(leaves) or not function.run_into(tensors, targets):
-            function.executable.call_flat(function.leaves(tensors), out)
+            function.executable(*function.leaves(tensors), out=out)
     finally:  # a kernel that faults may have written some
         torch.autograd.graph.increment_version(targets)
     return out

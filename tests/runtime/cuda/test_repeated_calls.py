@@ -128,7 +128,7 @@ def test_a_launch_that_fails_raises_and_stops_the_rest(mocked_torch, mock, rng):
 def test_a_repeated_call_skips_the_checks_only_where_they_would_pass(mocked_torch, monkeypatch):
     exe = compiled(lambda x, scale: x * scale + 1, Spec(("n",)), 0.5)
     x = mocked_torch.put(values := np.arange(9, dtype="float32"))
-    exe(x[:8], 1.0)
+    exe(x[:8], 1.0), exe(x[:8], 1.0)
     with monkeypatch.context() as patch:
         patch.setattr(device_call, "call", None)
         assert_array_equal(mocked_torch.get(exe(x[:8], 2.0)), values[:8] * 2 + 1)
@@ -141,9 +141,24 @@ def test_a_repeated_call_skips_the_checks_only_where_they_would_pass(mocked_torc
     with pytest.raises(opreg.DTypeError, match="needs float32"):
         exe(x[:8].double(), 1.0)
     with torch.no_grad():
-        exe(x.requires_grad_(), 1.0)
+        exe(x.requires_grad_(), 1.0), exe(x, 1.0)
     with pytest.raises(opreg.DTypeError, match="requires a gradient"):
         exe(x, 1.0)
+
+
+def test_a_repeated_call_into_out_still_minds_overlaps(mocked_torch):
+    exe, x = compiled(lambda x: (x + 1, x[::-1] * 2), Spec((4,))), np.arange(16, dtype="float32")
+    for starts in [(0, 4, 8)] * 3 + [(0, 8, 0), (3, 0, 8), (0, 8, 3), (4, 4, 12), (4, 0, 8)]:
+        memory, expected = mocked_torch.put(x), x.copy()
+        source, first, second = (slice(start, start + 4) for start in starts)
+        expected[first], expected[second] = x[source] + 1, x[source][::-1] * 2
+        exe(memory[source], out=(memory[first], memory[second]))
+        assert_array_equal(mocked_torch.get(memory), expected)
+        assert memory._version
+    with pytest.raises(opreg.ShapeError, match="overlap each other"):
+        exe(memory[:4], out=(memory[4:8], memory[7:11]))
+    with pytest.raises(opreg.ShapeError, match="needs shape"):
+        exe(memory[:4], out=(memory[4:8], memory[8:11]))
 
 
 def test_autograd_on_a_gpu_skips_the_dispatcher_and_then_the_checks(mocked_torch, monkeypatch):
@@ -154,7 +169,7 @@ def test_autograd_on_a_gpu_skips_the_dispatcher_and_then_the_checks(mocked_torch
     fn = opreg.jit(lambda x, scale: x * x * scale)
     y = fn(x, 1.0)
     with torch.no_grad():
-        y.grad_fn.apply(x)
+        y.grad_fn.apply(x), y.grad_fn.apply(x)
     monkeypatch.setattr(device_call, "call", None)
     for scale in (2.0, -3.0):
         y = fn(x, scale)
