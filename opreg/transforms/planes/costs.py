@@ -9,8 +9,8 @@ from opreg.ir import Node
 from opreg.ir.planes import Plane
 from opreg.ir.stages import Compute, Stage, Table, count
 from opreg.transforms import access
-from opreg.transforms.planes.grouping import Visit
 from opreg.transforms.planes.regions import Region
+from opreg.transforms.planes.visits import Visit
 
 LEAST_PLANE = 1 << 13  # elements; a smaller one stays in cache anyway
 _TRAFFIC = ((1 << 20, 6), (16 << 20, 12), (1 << 62, 24))  # one read or write, up to so many bytes

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import attrs
 
@@ -15,47 +14,13 @@ from opreg.transforms.decisions import Decisions
 from opreg.transforms.planes import coordinates, halves
 from opreg.transforms.planes.coordinates import Sink
 from opreg.transforms.planes.masks import Mask
+from opreg.transforms.planes.model import PlaneModel
 from opreg.transforms.planes.regions import Region, Unsuited, expanded, is_map
-from opreg.transforms.planes.rescaling import weighted
-
-if TYPE_CHECKING:
-    from opreg.transforms.planes.model import PlaneModel
+from opreg.transforms.planes.visits import Visit
 
 _CHEAP = 8  # a map that is shared by a batch is computed again for each, up to this cost
 _LONGEST_KEPT_ROW = 1 << 19  # bytes
 _CACHED_SUMS = 4 << 20  # bytes; larger column sinks go to memory and back for each panel of rows
-
-
-@attrs.frozen(eq=False)
-class Visit:
-    """One kernel's visit to a plane."""
-
-    plane: Plane
-    sinks: tuple[Sink, ...]
-
-    @property
-    def reads(self) -> dict[Node, Sink]:
-        return {sink.read: sink for sink in self.sinks if sink.kind}
-
-    @property
-    def has_passes(self) -> bool:
-        """Whether some sink needs the result of another."""
-        return any(n in self.reads for sink in self.sinks for n in ir.find("load", sink.term))
-
-    @property
-    def can_rescale(self) -> bool:
-        return all(weighted(sink, self.reads, self.plane) for sink in self.sinks)
-
-    @property
-    def column_bytes(self) -> int:
-        """The size of the column sinks for one place in the batch."""
-        sums = [sink for sink in self.sinks if not self.plane.rows.meets(sink.kept)]
-        sizes = (count(set(s.kept).difference(self.plane.batch)) * _itemsize(s) for s in sums)
-        return sum(sizes) if self.plane.rows.axes else 0
-
-
-def _itemsize(sink: Sink) -> int:
-    return dtypes.itemsize(sink.term.dtype)
 
 
 def _stored_whole(sink: Sink, plane: Plane) -> Sink:
@@ -125,7 +90,9 @@ class Grouping:
         if not whole.has_passes:
             return whole
         bare = min([self._joined(left, plane, passes=False) for plane in planes], key=self._rank)
-        row_bytes = dim.estimate(whole.plane.columns.extent) * _itemsize(whole.sinks[0])
+        row_bytes = dim.estimate(whole.plane.columns.extent) * dtypes.itemsize(
+            whole.sinks[0].term.dtype
+        )
         options = ["rescaled", "kept", "recomputed"][not whole.can_rescale :]
         options = [option for option in options if option != "kept" or not self.model.streams]
         if whole.can_rescale:

@@ -13,9 +13,10 @@ from opreg.ir.tensor_loops import Opaque, tokens
 from opreg.transforms import access
 from opreg.transforms.kernel import Kernel, flat_input
 from opreg.transforms.planes.coordinates import Sink, laid_out, solve
-from opreg.transforms.planes.grouping import Grouping, Visit
+from opreg.transforms.planes.grouping import Grouping
 from opreg.transforms.planes.regions import Unsuited, expanded, is_map
 from opreg.transforms.planes.rescaling import Weighted, weighted
+from opreg.transforms.planes.visits import Visit
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -44,12 +45,14 @@ class KernelBuilder:
         for sink in sinks:
             self._add(sink)
         results = [self._finished(sink) for sink in sinks if sink.stage in wanted]
-        stored = {sink: self._stored(sink, value) for sink, value in results}
-        read = {source for member in self.members for source in member.sources}
+        outputs = self.grouping.region.graph.outputs
+        results += [(sink, self.values[_token(sink)]) for sink in sinks if sink.stage in outputs]
+        stored = {sink: self._stored(sink, value) for sink, value in dict(results).items()}
+        sources = {source for member in self.members for source in member.sources}
         provisos = tuple(
             test
             for test in map(self._inside, self.plane.provisos)
-            if all(load.data in read for load in ir.find("load", test))
+            if all(load.data in sources for load in ir.find("load", test))
         )
         mask = tuple(map(self._inside, self.plane.mask))
         plane = attrs.evolve(self.plane, mask=mask, provisos=provisos)
@@ -94,7 +97,7 @@ class KernelBuilder:
         graph, value = self.grouping.region.graph, self.values[_token(sink)]
         readers = graph.readers[sink.stage]
         plain = sink.own_axes == set(sink.kept) and not self.plane.columns.meets(sink.kept)
-        if not plain or len(readers) != 1 or sink.stage in graph.outputs or not is_map(readers[0]):
+        if not plain or len(readers) != 1 or not is_map(readers[0]):
             return sink, value
         if any(n.data is sink.stage for s in self.grouping.sinks for n in ir.find("load", s.term)):
             return sink, value  # a sink has looked into that map

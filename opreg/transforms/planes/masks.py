@@ -32,7 +32,8 @@ class Mask:
     @classmethod
     def of(cls, sinks: Sequence[Sink], plane: Plane, computed: Collection[Stage]) -> Mask:
         """Return the mask that `sinks` have in common. It reads nothing that is `computed`."""
-        conditions, offsets, factors = [], {}, set()
+        conditions, factors = [], set()
+        offsets: dict[Node, Node] = {}
         for condition in dict.fromkeys(_candidates(sinks[0].term)):
             reads = {load.data for load in ir.find("load", condition)}
             if not reads.isdisjoint(computed) or not condition.axes <= set(plane.axes):

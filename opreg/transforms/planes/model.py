@@ -8,8 +8,8 @@ from typing import ClassVar
 from opreg.ir import Node
 from opreg.ir.stages import Compute
 from opreg.transforms.planes import costs
-from opreg.transforms.planes.grouping import Visit
 from opreg.transforms.planes.regions import Region
+from opreg.transforms.planes.visits import Visit
 
 
 class PlaneModel:
