@@ -59,7 +59,11 @@ def build(
         strides: Any = {graph.inputs[k].source: steps for k, steps in options.strides}
         outputs, memory = read_in_place(outputs, strides) if strides else (outputs, {})
         outputs = _optimised(
-            passes.after("flatten", outputs), backend_for(target), options, decisions
+            passes.after("flatten", outputs),
+            backend_for(target),
+            options,
+            decisions,
+            graph.residuals,
         )
         linker = Linker(graph, outputs, target, declined, decisions)
         linker.storage.slots |= {flat: linker.storage.slot(x) for x, flat in memory.items()}
@@ -74,7 +78,11 @@ def build(
 
 
 def _optimised(
-    outputs: Sequence[Stage], backend: Backend, options: Options, decisions: Decisions
+    outputs: Sequence[Stage],
+    backend: Backend,
+    options: Options,
+    decisions: Decisions,
+    residuals: int,
 ) -> list[Stage]:
     for stage in stages.in_order(outputs):
         if isinstance(stage.size, int) and stage.size > _MOST_ELEMENTS:
@@ -95,7 +103,7 @@ def _optimised(
         "share_reductions": simplify.share_reductions,
         "crop_members": crop_members,
         "fuse_planes": lambda outputs: (
-            fuse_planes(outputs, planes, decisions) if planes else list(outputs)
+            fuse_planes(outputs, planes, decisions, residuals) if planes else list(outputs)
         ),
         "split_divided_axes": simplify.split_divided_axes,
         "lay_out": lambda outputs: lay_out(outputs, decisions),

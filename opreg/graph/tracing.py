@@ -44,12 +44,16 @@ class Trace:
 
 @attrs.frozen(eq=False)
 class Graph:
-    """A function from `inputs` to `outputs`, which `structure` nests as the function did."""
+    """A function from `inputs` to `outputs`, which `structure` nests as the function did.
+
+    The last few outputs may be `residuals`, which were added for a backward pass to read.
+    """
 
     name: str
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     structure: optree.PyTreeSpec
+    residuals: int = 0
 
     @property
     def nodes(self) -> list[CallNode]:

@@ -72,7 +72,7 @@ class Saving:
                 extra += [next(added) if k >= 0 else results[~k] for k in own]
             outputs = (*map(current, graph.outputs), *extra)
         structure = optree.treespec_tuple([optree.treespec_leaf()] * len(outputs))
-        return Graph(graph.name, graph.inputs, outputs, structure)
+        return Graph(graph.name, graph.inputs, outputs, structure, len(extra))
 
 
 def _names(graph: Graph) -> tuple[str, ...]:

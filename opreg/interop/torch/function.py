@@ -313,8 +313,8 @@ class Function:
         return self._derived["save", wanted]
 
     def residuals(self, wanted: Numbers) -> tuple[Saving | None, list[Decision]]:
-        """Return what to save beside inputs and outputs, if that is done here, and why."""
-        if self.floats and platform_of(self.target).native:
+        """Return what to save beside inputs and outputs, if anything, and why."""
+        if self.floats:
             # An error is for the backward pass to raise, if there is one.
             with contextlib.suppress(OpregError), compiling():
                 pins, opened = self.known.decisions, flatten(self.graph, self.target, None)[0]

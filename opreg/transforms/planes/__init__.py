@@ -22,9 +22,11 @@ from opreg.transforms.planes.model import PlaneModel
 from opreg.transforms.planes.regions import Region, StageGraph, Unsuited, is_product
 
 
-def fuse_planes(outputs: Sequence[Stage], model: PlaneModel, decisions: Decisions) -> list[Stage]:
+def fuse_planes(
+    outputs: Sequence[Stage], model: PlaneModel, decisions: Decisions, residuals: int = 0
+) -> list[Stage]:
     """Return `outputs` with the planes that are better not stored made into kernels."""
-    graph, tried = StageGraph(outputs), set[Stage]()
+    graph, tried = StageGraph(outputs, residuals), set[Stage]()
     least = 1 if decisions.asks("plane", "tiled") else costs.LEAST_PLANE
     # The largest first, since a product that is one plane's sink cannot be another plane.
     while seeds := [s for s in graph.order if s not in tried and _is_seed(s, least)]:
@@ -36,12 +38,12 @@ def fuse_planes(outputs: Sequence[Stage], model: PlaneModel, decisions: Decision
             moved = _fused(region, model, decisions)
         except Unsuited:
             continue
-        graph = StageGraph([moved[output] for output in graph.outputs])
+        graph = graph.after(moved)
         tried = {moved.get(stage, stage) for stage in tried}
     pinned = [stage for stage in graph.order if isinstance(stage, InOrder)]
     if swaps := {old: new for stage in pinned for old, new in _alone(stage, model).items()}:
         moved = graph.replacing(swaps)
-        graph = StageGraph([moved[output] for output in graph.outputs])
+        graph = graph.after(moved)
     if graph.outputs == list(outputs):
         return graph.outputs
     return simplify.own_outputs(graph.outputs)
@@ -72,8 +74,7 @@ def _fused(region: Region, model: PlaneModel, decisions: Decisions) -> dict[Stag
             moved = {old: later[new] for old, new in moved.items() if new in later}
             if seed not in moved:
                 raise Unsuited("a constant mask leaves nothing of it")
-            graph = StageGraph([later[output] for output in region.graph.outputs])
-            region = Region.around(moved[seed], graph)  # type: ignore[arg-type]
+            region = Region.around(moved[seed], region.graph.after(later))  # type: ignore[arg-type]
     if not any(isinstance(r, Compute) and r.is_reduction for r in region.readers):
         raise Unsuited("nothing reduces it")
     grouping = Grouping(region, model)

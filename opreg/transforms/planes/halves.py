@@ -15,6 +15,8 @@ from opreg.transforms.planes.coordinates import Sink
 from opreg.transforms.planes.regions import StageGraph, expanded, is_map
 from opreg.transforms.planes.rescaling import is_peak
 
+_BYTES = ("int8", "uint8")
+
 
 def with_bare_halves(
     plane: Plane, products: Mapping[Node, Compute], sinks: Sequence[Sink]
@@ -26,7 +28,7 @@ def with_bare_halves(
     bare, scaled = dict(products), {}
     for read, stage in products.items():
         halves, scales = _factors(stage.value, Span(stage.inner_axes))
-        kinds = {half_of(half) for half in halves}
+        kinds = set(map(_narrow_type, halves)).difference(_BYTES)
         if stage.body.data == "add" and len(halves) == 2 and len(kinds) == 1 and None not in kinds:
             body = ir.reduce("add", _product(halves), stage.inner_axes)
             bare[read], scaled[read] = attrs.evolve(stage, body=body), _product([read, *scales])
@@ -34,11 +36,17 @@ def with_bare_halves(
     def regrouped(sink: Sink) -> Sink:
         term = sink.term
         halves, scales = _factors(term, plane.beyond(sink.kept))
-        if sink.kind == "add" and len(halves) == 1 and half_of(halves[0]) and scales:
+        if sink.kind == "add" and len(halves) == 1 and _narrow_type(halves[0]) and scales:
             term = _product([*scales, *halves])
         return attrs.evolve(sink, term=ir.substitute(term, scaled))
 
     return bare, list(map(regrouped, sinks))
+
+
+def _narrow_type(node: Node) -> str | None:
+    """Return the type that `node` is widened from, if a half holds each of its values."""
+    is_byte = node.op == "cast" and node.args[0].dtype in _BYTES and node.dtype == "float32"
+    return node.args[0].dtype if is_byte else half_of(node)
 
 
 def _product(factors: Sequence[Node]) -> Node:
@@ -59,15 +67,15 @@ def _factors(node: Node, along: Span) -> tuple[list[Node], list[Node]]:
         return varying, [*others, ir.apply("div", ir.const(1, node.dtype), node.args[1])]
     if node.op == "load" and is_map(node.data):
         varying, others = _factors(expanded(node, lambda load: load is node), along)
-        if len(varying) == 1 and half_of(varying[0]) and varying[0].args[0].op == "load":
+        if len(varying) == 1 and _narrow_type(varying[0]) and varying[0].args[0].op == "load":
             return varying, others
     return [node], []
 
 
 def is_coarse(graph: StageGraph, plane: Plane, sinks: Sequence[Sink]) -> bool:
     """Say whether errors of a half's last place are lost in the rounding of the results."""
-    sums = [sink for sink in sinks if plane.beyond(sink.kept).axes] or sinks
-    exact = ir.postorder(graph.outputs, _unrounded_sources)
+    sums = [s for s in sinks if plane.beyond(s.kept).axes or plane.is_spanned_by(s.kept)] or sinks
+    exact = ir.postorder(graph.results, _unrounded_sources)
     if not {sink.stage for sink in sums if sink.stage.dtype not in dtypes.HALVES}.isdisjoint(exact):
         return False
     # A value that may be tested for being the greatest must be the same wherever it is computed.

@@ -25,11 +25,19 @@ class Unsuited(Exception):
 
 
 class StageGraph:
-    """The stages behind `outputs`, with who reads each and in which loop it runs."""
+    """The stages behind `outputs`, with who reads each and in which loop it runs.
 
-    def __init__(self, outputs: Sequence[Stage]) -> None:
+    The last few outputs may be `residuals`, which only a backward pass reads.
+    """
+
+    def __init__(self, outputs: Sequence[Stage], residuals: int = 0) -> None:
+        self.residuals, self.results = residuals, outputs[: len(outputs) - residuals]
         self.outputs, self.order = list(outputs), stages.in_order(outputs)
         self.readers, self.block = stages.readers(self.order), blocks(self.order)
+
+    def after(self, moved: Mapping[Stage, Stage]) -> StageGraph:
+        """Return the graph of what `replacing` has made of the outputs."""
+        return StageGraph([moved[output] for output in self.outputs], self.residuals)
 
     def replacing(self, swaps: Mapping[Stage, Stage]) -> dict[Stage, Stage]:
         """Return what each stage becomes when the keys of `swaps` give way to the values."""
