@@ -53,7 +53,7 @@ def place(block: Block) -> Block:
 def check_uniform(grid: Grid) -> None:
     """A barrier or a shuffle that some threads skip would hang a GPU, or read rubbish."""
     for outer in loops.statements(grid.body):
-        if not isinstance(outer, If | Loop):
+        if not isinstance(outer, If | Loop) or getattr(outer, "kind", None) == "let":
             continue
         tests = [outer.condition] if isinstance(outer, If) else [outer.start, outer.stop]
         if not any(n in grid.threads or isinstance(n.data, Local) for n in ir.walk(*tests)):

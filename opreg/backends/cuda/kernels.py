@@ -23,6 +23,7 @@ from opreg.backends.cuda import (
     windows,
 )
 from opreg.backends.cuda.grids import Grid, is_global
+from opreg.backends.cuda.planes import tasks
 from opreg.backends.cuda.source import write_source
 from opreg.backends.memory import Memory
 from opreg.dim import Extent
@@ -36,6 +37,7 @@ from opreg.runtime.cuda.report import CudaReport, Resources
 from opreg.runtime.slot import Slot
 from opreg.schedules.context import Scheduler
 from opreg.schedules.cuda import mappings
+from opreg.schedules.cuda.planes.panels import PanelMapping
 from opreg.transforms.kernel import Kernel
 from opreg.transforms.loop_shapes import is_elementwise
 from opreg.transforms.sweeps import as_defined
@@ -49,6 +51,7 @@ _LOWERINGS: dict[type, Callable[..., list[Grid]]] = {
     mappings.Windowed: windows.lower,
     mappings.Contraction: contractions.lower,
     mappings.Updates: updates.lower,
+    PanelMapping: tasks.lower,
 }
 _WORTH_A_NOTE = 1 << 16
 
@@ -104,6 +107,7 @@ def generate(s: Scheduler, kernel: Kernel, *, emulate: bool) -> CudaCode:
     arch = s.machine.arch
     cubin = b"" if emulate else toolchain.build(source, arch).cubin
     halves = any(isinstance(m, mappings.Contraction) and m.warps for m in s.launches)
+    halves |= any(isinstance(m, PanelMapping) and m.on_tensor_cores for m in s.launches)
     module = Module(source, arch, cubin, ("tensor cores",) * halves)
     notes = tuple(_slow_spots(s, launches))
     sizes = tuple(buffer.nbytes for buffer in temporaries)

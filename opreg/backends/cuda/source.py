@@ -290,6 +290,10 @@ class _Function:
             kind = max(kind, c_type(loop.stop), key=expressions.WIDTHS.index)
         start, stop = self.value(loop.start), self.value(loop.stop)
         self.forget()
+        if loop.kind == "let":
+            self.variable(axis, start)
+            self.block(loop.body)
+            return
         if loop.kind.startswith("blockIdx"):
             start, step = loop.kind, loop.kind.replace("blockIdx", "gridDim")
             most = MOST_GRID["xyz".index(loop.kind[-1])]
