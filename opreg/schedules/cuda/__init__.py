@@ -46,6 +46,7 @@ def prepare(outputs: Sequence[Stage], decisions: Decisions) -> list[Stage]:
     steps: dict[str, Callable[[Sequence[Stage]], list[Stage]]] = {
         "group_rows": lambda outputs: routing.group_rows(outputs, decisions, _block_rows),
         "mask_operands": borders.mask_operands,
+        "store_halves": factors.store_halves,
         "multiply_bytes": lambda outputs: factors.multiply_bytes(outputs, decisions),
         "lay_out_windows": lambda outputs: factors.lay_out_windows(outputs, decisions),
     }

@@ -78,6 +78,7 @@ def contraction(s: Scheduler) -> None:
         rows=_packed(s, plan, plan.rows, plan.columns),
         columns=_packed(s, plan, plan.columns, plan.rows),
     )
+    plan = product_tiles.pipelined(s, plan)
     if share := _share_of_depth(s, plan):
         parts = rewrites.split(stage, share, chunks_last=False)
         s.kernel = rewrites.expand(s.kernel, lambda m: parts if m is stage else [m])

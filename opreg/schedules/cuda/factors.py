@@ -20,6 +20,28 @@ from opreg.transforms.multiplicands import Multiplicand, factors_of
 _PACK = 8
 
 
+def store_halves(outputs: Sequence[Stage]) -> list[Stage]:
+    """Store as halves the intermediates that only widen those, as a rounded cotangent does."""
+    narrow: dict[Stage, Stage] = {}
+
+    def widened(node: Node) -> Node:
+        if node.op != "load" or node.data not in narrow:
+            return node
+        return ir.cast(ir.load(narrow[node.data], node.args[1:], node.args[0]), node.dtype)
+
+    def step(stage: Stage) -> Stage:
+        if not narrow.keys().isdisjoint(stage.sources):
+            stage = stage.rewritten(widened)
+        if isinstance(stage, Compute) and stage.dtype == "float32":
+            test, half = core(stage.body)
+            if half.dtype in dtypes.HALVES:
+                body = ir.select(test, half, ir.const(0, half.dtype))
+                narrow[stage] = attrs.evolve(stage, dtype=half.dtype, body=body)
+        return stage
+
+    return stages.transform(outputs, step)
+
+
 def multiply_bytes(outputs: Sequence[Stage], decisions: Decisions) -> list[Stage]:
     """Return `outputs`, with each contraction of values that bytes can hold as an int32 one."""
 

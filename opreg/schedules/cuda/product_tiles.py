@@ -38,7 +38,7 @@ def in_registers(s: Scheduler, plan: Contraction) -> Contraction:
     light = widest <= 4 and len(parts) == 2 and cost.arithmetic(bare) <= _CHEAP
     options = [16, 32, 64, 128] if light else [16, 32, 64]
     plan = _tiled(s, plan, options, options, balance=16)
-    return _pipelined(s, attrs.evolve(plan, depth=s.knob("depth", [16, 32])), 3)
+    return attrs.evolve(plan, depth=s.knob("depth", [16, 32]))
 
 
 def on_tensor_cores(s: Scheduler, plan: Contraction) -> Contraction:
@@ -51,7 +51,7 @@ def on_tensor_cores(s: Scheduler, plan: Contraction) -> Contraction:
         s.machine.has_warpgroups and rows >= _GROUP_ROWS and s.knob("warpgroups", [True, False])
     )
     if groups:
-        warps = rows // 16, 1
+        warps = rows // 16, 2 if rows == _GROUP_ROWS and columns > 128 else 1
     else:
         down = min(rows // 16, 2 if columns > 16 else 4)
         warps = down, min(columns // 16, (8 if rows * columns >= 128 * 128 else 4) // down)
@@ -59,7 +59,7 @@ def on_tensor_cores(s: Scheduler, plan: Contraction) -> Contraction:
     options = [size // per_byte for size in (32, 64, 128, 256)]
     enough = [n for n in options[:3] if n >= lanes.count(plan.inner_axes)]
     depth = s.knob("depth", options, min(enough, default=options[2]))
-    return _pipelined(s, attrs.evolve(plan, depth=depth, warps=warps, warpgroups=groups), 4)
+    return attrs.evolve(plan, depth=depth, warps=warps, warpgroups=groups)
 
 
 def _tiled(
@@ -91,7 +91,7 @@ def _tiled(
     return sized((s.knob("rows", heights, height), s.knob("columns", widths, width)))
 
 
-def _pipelined(s: Scheduler, plan: Contraction, usual: int) -> Contraction:
+def pipelined(s: Scheduler, plan: Contraction) -> Contraction:
     """Choose the steps of the pipeline, and how many blocks then share a processor."""
     sides, room = (plan.rows, plan.columns), s.machine.most_shared_bytes
     step = plan.depth * sum(
@@ -109,6 +109,9 @@ def _pipelined(s: Scheduler, plan: Contraction, usual: int) -> Contraction:
     def resident(steps: int) -> int:
         return max(min(by_registers, room // (max(steps * step, results) + 1024)), 1)
 
+    # Loads that pass through registers are hidden by more blocks, and not by a deeper pipeline.
+    copied = all(x.matrix.copied_lanes(x.along_depth) for side in sides for x in side.operands)
+    usual = 2 if not copied else 4 if plan.warps else 3
     steps = min(usual, options[-1], -(-lanes.count(plan.inner_axes) // plan.depth) + 1)
     if steps > 3 and resident(3) > resident(steps) == 1:
         steps = 3  # a second block fills the gaps in the first

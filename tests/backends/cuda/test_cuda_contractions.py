@@ -164,3 +164,13 @@ def test_tensor_cores_are_reported_as_unverified(emulated):
     spec = Spec((32, 32), "float16")
     assert "not verified by the emulator: tensor" in emulated(ops.matmul, spec, spec).explain()
     assert not emulated(ops.matmul, spec, spec, tensor_cores=False).kernels[0].cuda.unverified
+
+
+def test_a_backward_pass_in_halves_stays_on_tensor_cores(emulated, rng):
+    inputs = [whole(rng, (24, 24), "bfloat16") for _ in range(4)]
+    backward = opreg.backprop(lambda x, first, second: ops.relu(x @ first) @ second)
+    executable = emulated(backward, *inputs)
+    products = [kernel for kernel in executable.kernels if kernel.rule == "contraction"]
+    assert len(products) == 5 and all("tensor_cores" in dict(k.knobs) for k in products)
+    for actual, expected in zip(executable(*inputs), backward(*inputs), strict=True):
+        assert_exact(actual, expected)
