@@ -24,7 +24,7 @@ class Case:
         tolerance: The error allowed, relative to an element plus the result's root mean square.
         flops: For dense cases, takes the extents and counts the arithmetic.
         peers: More functions of the inputs to time, by name.
-        compiled_peers: The same, for those that are meant to run under `torch.compile`.
+        compiled_peers: Gives those that run under `torch.compile`, which is slow to import.
         reference: Gives the expected results, where `theirs` in float64 would cost too much.
         compiles: False if `torch.compile` would take minutes, as it does to unroll a long loop.
         memory_bound: Whether it is held to the time of a copy of its inputs and results.
@@ -39,7 +39,7 @@ class Case:
     tolerance: float = 1e-5
     flops: Callable[..., int] | None = None
     peers: Mapping[str, Function] = attrs.field(factory=dict, kw_only=True)
-    compiled_peers: Mapping[str, Function] = attrs.field(factory=dict, kw_only=True)
+    compiled_peers: Callable[[], Mapping[str, Function]] = attrs.field(default=dict, kw_only=True)
     reference: Function | None = attrs.field(default=None, kw_only=True)
     compiles: bool = attrs.field(default=True, kw_only=True)
     memory_bound: bool = attrs.field(kw_only=True)
@@ -139,6 +139,7 @@ def backward(forward: Case, tolerance: float | None = None, **changes: Any) -> C
         return tuple(g for g in opreg.backprop(forward.ours)(*xs) if g is not None)
 
     flops, reference = forward.flops, forward.reference
+    derive = lambda peers: {name: pulled_back(fn) for name, fn in peers.items()}
     derived: dict[str, Any] = {
         "name": f"{forward.name}_backward",
         "inputs": inputs,
@@ -146,8 +147,8 @@ def backward(forward: Case, tolerance: float | None = None, **changes: Any) -> C
         "theirs": pulled_back(forward.theirs),
         "tolerance": tolerance or forward.tolerance,
         "flops": flops and (lambda *extents: 3 * flops(*extents)),
-        "peers": {name: pulled_back(fn) for name, fn in forward.peers.items()},
-        "compiled_peers": {name: pulled_back(fn) for name, fn in forward.compiled_peers.items()},
+        "peers": derive(forward.peers),
+        "compiled_peers": lambda: derive(forward.compiled_peers()),
         "reference": reference and widened(pulled_back(reference), torch.float32),
     }
     return attrs.evolve(forward, **derived | changes)

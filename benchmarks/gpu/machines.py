@@ -17,6 +17,7 @@ from opreg.runtime.cuda import driver
 Call = Callable[[], Any]
 
 _MOST_CALLS, _READING_SECONDS = 20, 2e-3
+_LONG_SECONDS = 0.02  # beside which a launch is nothing
 _DELAY_CYCLES = 5_000_000
 
 
@@ -110,7 +111,8 @@ class Gpu:
             call()
             waits = waits or self._waits(call)
             self.wait()
-            count = min(int(_READING_SECONDS / self._seconds(call)) + 1, _MOST_CALLS)
+            once = self._seconds(call)
+        count = min(int(_READING_SECONDS / once) + 1, _MOST_CALLS)
 
         def several() -> None:
             for _ in range(count):
@@ -119,7 +121,7 @@ class Gpu:
         timed = several if waits else self.captured(several)
 
         def read() -> float:
-            if not waits:
+            if not waits and once < _LONG_SECONDS:
                 timed()  # keeps the GPU busy while the next is launched
             return self._seconds(timed) / count
 

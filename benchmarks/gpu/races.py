@@ -18,13 +18,18 @@ from opreg import dtypes
 
 TORCH_COMPILE = "torch.compile"
 _ROUNDS = 9
+_FEWEST_ROUNDS, _ENOUGH_SECONDS = 3, 1.0
 _MOST_EMULATED = 1 << 20  # elements
 _CANDIDATE_TOLERANCE = {"float16": 2e-3, "bfloat16": 2e-2, "float32": 1e-4, "float64": 1e-10}
 
 
 def in_turns(clocks: Mapping[Any, Call]) -> dict[Any, list[float]]:
     """Read each clock once a round, so that a change in the GPU's speed meets them all alike."""
-    readings = [{name: clock() for name, clock in clocks.items()} for _ in range(_ROUNDS)]
+    readings: list[dict[Any, float]] = []
+    spent = 0.0
+    while len(readings) < (_ROUNDS if spent < _ENOUGH_SECONDS else _FEWEST_ROUNDS):
+        readings.append({name: clock() for name, clock in clocks.items()})
+        spent += sum(readings[-1].values())
     return {name: [reading[name] for reading in readings] for name in clocks}
 
 
@@ -32,7 +37,7 @@ def compiled_peers(case: Case) -> dict[str, Function]:
     """Return the contenders that `torch.compile` builds at their first call."""
     torch.compiler.reset()
     functions = {TORCH_COMPILE: case.theirs} if case.compiles else {}
-    functions |= case.compiled_peers
+    functions |= case.compiled_peers()
     # A choice that was timed on a crowded GPU, while the cache was warmed, must not be kept.
     options = {"autotune_local_cache": False}
     return {

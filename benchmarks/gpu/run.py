@@ -5,6 +5,7 @@ import json
 import os
 import statistics
 import sys
+import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,10 +16,11 @@ import opreg
 from benchmarks.gpu import races
 from benchmarks.gpu.cases import CASES
 from benchmarks.gpu.machines import Emulator, Gpu
-from benchmarks.gpu.sections import SECTIONS, TIMED, Entry, Examiner
+from benchmarks.gpu.sections import SECTIONS, TIMED, Entry, Examiner, failure
 from benchmarks.gpu.warming import Warming
 
 MANIFEST = "bundle.json"
+_UNCOMPILED = "OPREG_BUNDLE_UNCOMPILED"  # tells a restarted run that the cache is warm
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
@@ -35,6 +37,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         metavar="S",
         help="leave torch.compile out of the cases that it has not compiled in this time",
     )
+    add("--entry-seconds", type=float, default=45, metavar="S", help="fail an entry after this")
     add("--emulate", action="store_true", help="use the emulator even if there is a GPU")
     add("--resume", action="store_true", help="keep the results in FILE, and run the rest")
     arguments = parser.parse_args(words)
@@ -93,6 +96,64 @@ def _is_sound(machine: Gpu) -> bool:
     return True
 
 
+class _Session:
+    """Runs entries into `results`. After a kernel faults or hangs, a new process carries on."""
+
+    def __init__(self, folder: Path, words: Sequence[str], machine: Gpu, results: Entry) -> None:
+        self.asked, self.machine, self.results = parse(words), machine, results
+        self.again = [sys.executable, str(folder / "run.py"), *words, "--resume"]
+        self.examiner = Examiner(folder, machine, uncompiled=CASES)
+        self.warming: Warming | None = None
+        self.lock = threading.Lock()
+
+    def note(self, section: str, report: Entry) -> None:
+        self.results[section].append(report)
+        _save(self.asked.json, self.results)
+        print(f"{section}/{report['name']}: {_line(report)}", flush=True)
+
+    def restart(self) -> None:
+        if self.warming:
+            self.warming.stop()
+        os.execv(sys.executable, self.again)
+
+    def give_up(self, section: str, entry: Entry) -> None:
+        with self.lock:
+            self.note(section, failure(entry, f"it took over {self.asked.entry_seconds:g} s"))
+            self.restart()
+
+    def examine(self, section: str, entry: Entry) -> None:
+        watchdog = threading.Timer(self.asked.entry_seconds, self.give_up, (section, entry))
+        if not self.machine.emulated:  # the emulator is slow, and cannot hang
+            watchdog.start()
+        try:
+            report = self.examiner.examine(section, entry)
+        finally:
+            watchdog.cancel()
+        with self.lock:
+            self.note(section, report)
+            if (report["errors"] or "peer_errors" in report) and not _is_sound(self.machine):
+                self.restart()
+
+    def run(self, entries: Sequence[tuple[str, Entry]]) -> None:
+        asked, examiner, start = self.asked, self.examiner, time.monotonic()
+        raced = [entry["name"] for section, entry in entries if section == "benchmarks"]
+        if asked.quick:
+            examiner.ways = ["out="]
+        elif _UNCOMPILED in os.environ:
+            examiner.uncompiled = json.loads(os.environ[_UNCOMPILED])
+        elif raced and not asked.no_compile:
+            self.warming = Warming(raced, self.machine)
+        for section, entry in entries:
+            if self.warming and section in TIMED:
+                examiner.uncompiled = left = sorted(self.warming.stop(asked.compile_seconds))
+                self.warming, os.environ[_UNCOMPILED] = None, json.dumps(left)
+                seconds = time.monotonic() - start
+                print(f"Timing begins after {seconds:.0f} s; {len(left)} cases are not compiled.")
+            self.examine(section, entry)
+            if section in TIMED:
+                self.machine.tidy()
+
+
 def main(folder: Path, words: Sequence[str], machine: Gpu | None = None) -> int:
     """Run the bundle in `folder`, and return the exit status."""
     arguments, start = parse(words), time.monotonic()
@@ -124,25 +185,6 @@ def main(folder: Path, words: Sequence[str], machine: Gpu | None = None) -> int:
     print(f"Using {where}.", flush=True)
     done = {(section, report["name"]) for section in SECTIONS for report in results[section]}
     entries = [(section, e) for section, e in entries if (section, e["name"]) not in done]
-    examiner, warming = Examiner(folder, machine, uncompiled=CASES), None
-    raced = [entry["name"] for section, entry in entries if section == "benchmarks"]
-    if arguments.quick:
-        examiner.ways = ["out="]
-    elif raced and not arguments.no_compile:
-        warming = Warming(raced, machine)
-    for section, entry in entries:
-        if warming and section in TIMED:
-            examiner.uncompiled, warming = warming.stop(arguments.compile_seconds), None
-            print(f"Timing begins, after {time.monotonic() - start:.0f} s.", flush=True)
-        results[section].append(report := examiner.examine(section, entry))
-        _save(arguments.json, results)
-        print(f"{section}/{entry['name']}: {_line(report)}", flush=True)
-        if (report["errors"] or "peer_errors" in report) and not _is_sound(machine):
-            if warming:
-                warming.stop()
-            # After a kernel faults, nothing else can run in its process.
-            os.execv(sys.executable, [sys.executable, folder / "run.py", *words, "--resume"])
-        if section in TIMED:
-            machine.tidy()
+    _Session(folder, words, machine, results).run(entries)
     print(f"{_summary(results)}\n{time.monotonic() - start:.0f} s")
     return int(any(report["errors"] for section in SECTIONS for report in results[section]))

@@ -25,6 +25,19 @@ _OPTIONAL = ("cupy", "ml_dtypes", *FRONT_END)
 _READING_SECONDS = 0.02
 
 
+def _named(entry: Entry) -> Entry:
+    return {key: entry[key] for key in ("name", "ticket") if key in entry}
+
+
+def failure(entry: Entry, why: str) -> Entry:
+    """Return the result of an entry that could not be finished."""
+    report = _named(entry) | {"errors": [why]}
+    if "candidates" in entry:
+        knobs = entry["candidates"][0]["knobs"]
+        report["candidates"] = [{"knobs": knobs, "ok": False, "error": why, "seconds": []}]
+    return report
+
+
 @attrs.define
 class Examiner:
     """Runs entries. It has a method for each section, which returns the entry's result.
@@ -43,16 +56,13 @@ class Examiner:
 
     def examine(self, section: str, entry: Entry) -> Entry:
         """Return the result of an entry, whatever goes wrong in it."""
-        report, start = {k: entry[k] for k in ("name", "ticket") if k in entry}, time.monotonic()
+        start = time.monotonic()
         try:
-            report |= getattr(self, section)(entry)
+            report = _named(entry) | getattr(self, section)(entry)
         except Exception as error:
             if isinstance(error, ModuleNotFoundError) and error.name in _OPTIONAL:
-                return report | {"errors": [], "lacks": error.name}
-            report["errors"] = [why := f"{type(error).__name__}: {error}"]
-            if section == "tuning":
-                knobs = entry["candidates"][0]["knobs"]
-                report["candidates"] = [{"knobs": knobs, "ok": False, "error": why, "seconds": []}]
+                return _named(entry) | {"errors": [], "lacks": error.name}
+            report = failure(entry, f"{type(error).__name__}: {error}")
         return report | {"took": round(time.monotonic() - start, 2)}
 
     def interop(self, entry: Entry) -> Entry:

@@ -9,7 +9,6 @@ import attrs
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from benchmarks.gpu.case import Case, Function, backward, by_batch, defined, typed, widened
 
@@ -55,6 +54,7 @@ def _within_documents(scores: Tensor, distance: Tensor, ids: Tensor) -> Tensor:
 
 def _flex(reach: float, score_mod: Function | None = None) -> dict[str, Function]:
     """Return FlexAttention over the latest `reach` keys. Making its mask is not timed."""
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     @torch.compiler.disable
     @functools.cache
@@ -118,7 +118,7 @@ CASES = [
         "capped",
         functools.partial(_ours("attention"), cap=_CAP),
         lambda s, distance: _causal(_CAP * torch.tanh(s / _CAP), distance),
-        compiled_peers=_flex(math.inf, lambda s, *_: _CAP * torch.tanh(s / _CAP)),
+        compiled_peers=lambda: _flex(math.inf, lambda s, *_: _CAP * torch.tanh(s / _CAP)),
     ),
     attrs.evolve(
         _unmasked("decode", _ours("attention"), full=(8, 32, 8, 8192, 128), inputs=_cache),
@@ -134,7 +134,7 @@ CASES = [
         functools.partial(_ours("attention"), window=_WINDOW),
         lambda s, distance: _causal(s.masked_fill(distance >= _WINDOW, -math.inf), distance),
         seen=lambda length: min(_WINDOW, length),
-        compiled_peers=_flex(_WINDOW),
+        compiled_peers=lambda: _flex(_WINDOW),
     ),
     _GROUPED,
     _attention("alibi", _ours("alibi_attention"), _alibi),

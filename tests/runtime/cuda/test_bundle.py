@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -126,6 +127,20 @@ def test_candidates_are_timed_only_on_a_gpu_and_only_if_right(offers, mock, tmp_
             with pytest.raises(opreg.OpregError, match="never become records"):
                 offline.imported(results)
     assert {record.device for record in offline.imported(results)} == {"Mock 0"}
+
+
+def test_an_entry_that_hangs_fails_and_a_new_process_carries_on(offers, tmp_path, monkeypatch):
+    restarted, seen = threading.Event(), []
+
+    def execv(program, command):
+        seen.extend([command, json.loads((tmp_path / "results.json").read_text())])
+        restarted.set()
+
+    monkeypatch.setattr(run.os, "execv", execv)
+    monkeypatch.setattr(Mocked, "load", lambda self, path: restarted.wait(60))
+    results_of(offers, tmp_path, "--entry-seconds", "0.01", machine=Mocked())
+    command, saved = seen
+    assert command[-1] == "--resume" and saved["tuning"][0]["errors"] == ["it took over 0.01 s"]
 
 
 def test_a_folder_that_is_not_a_bundle_is_left_alone(tmp_path):
