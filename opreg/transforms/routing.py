@@ -247,7 +247,7 @@ def _sorted(group: Stage, groups: int, multiple: int, slots: Extent) -> _Sorted:
         (each,),
         zero,
         (row,),
-        "set",
+        "max",  # as good as a set, since each slot is taken once, and any order will do
         ir.cast(row, "int32"),
         ir.TRUE,
         (target,),

@@ -11,12 +11,13 @@ from opreg.backends.cuda.matrices import Fragments
 from opreg.backends.cuda.staging import Tile
 from opreg.backends.cuda.tiles import pointwise
 from opreg.backends.memory import Memory
-from opreg.ir import Node, algebra
+from opreg.ir import Node, algebra, runs
 from opreg.ir.loops import Barrier, Block, Statement, Store, Vector
 from opreg.ir.stages import Stage
 from opreg.schedules.cuda import lanes
 from opreg.schedules.cuda.lanes import size, spread
 from opreg.schedules.cuda.mappings import RESULT_PADDING, SQUARE, Contraction, Side, StagedOperand
+from opreg.transforms import access
 
 _BAND = 8  # tiles of rows that run side by side, so that both operands' stay in the cache
 _OPERANDS, _RESULTS = 1, 2  # the phases of shared memory
@@ -71,7 +72,7 @@ class _Contraction:
         fills = tuple(s for side in self.sides for x in side.operands for s in self._fill(side, x))
         lag = int(plan.warpgroups and plan.steps > 2)
         loop = staging.pipeline(
-            *(self.slice, ir.ZERO, algebra.from_extent(self.slice.extent), plan.steps),
+            *(self.slice, *self._unmasked_slices(), plan.steps),
             *(fills, uses if lag else uses + finish),
             warpgroups=plan.warpgroups,
             lag=lag,
@@ -79,6 +80,25 @@ class _Contraction:
         body = (*begin, *loop, *finish, Barrier(), *spill, Barrier(), *self._epilogue())
         blocks = grids.over_blocks(self.tile, *when(self.exists, *body))
         return Grid(blocks, (self.thread,), plan.resident)
+
+    def _unmasked_slices(self) -> tuple[Node, Node]:
+        """Return the run of the slices outside which a mask leaves this block no term."""
+        (depth, *others), length = self.plan.inner_axes, self.plan.depth
+        first, last = ir.ZERO, algebra.from_extent(self.slice.extent)
+        origin = ir.rewrite([self.start], algebra.simplified, {self.slice: ir.ZERO})[0]
+
+        def slices(edge: Node, spare: int) -> Node:
+            edge = runs.extreme("max", self.memory.at(edge, self.batch), [origin])
+            edge = runs.extreme("min", edge, [index(origin, (last, length))])
+            return algebra.unflatten(index(edge, (origin, -1), spare), (0, length))[0]
+
+        starts: list[Node] = []
+        stops: list[Node] = []
+        for test in () if others else ir.conjuncts(access.masked_term(self.stage)[0]):
+            if test.axes <= {depth, *self.batch} and (ends := runs.bounds_of(test, depth)):
+                starts += [slices(edge, 0) for edge in ends[0]]
+                stops += [slices(edge, length - 1) for edge in ends[1]]
+        return runs.extreme("max", first, starts), runs.extreme("min", last, stops)
 
     def _fill(self, side: Side, operand: StagedOperand) -> Block:
         tile, corner = self.tiles[operand], (self.corner[side], self.start)

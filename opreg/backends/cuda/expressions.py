@@ -170,6 +170,9 @@ def _integer(node: Node, args: Sequence[str]) -> str:
     kind = C_TYPES[dtype]
     if dtype == ir.INDEX and op not in ("shl", "shr"):
         kind = max((c_type(n) for n in (node, *node.args) if n.dtype == dtype), key=WIDTHS.index)
+    elif dtype == "uint64" and op != "shl" and op != "shr":
+        small = all(algebra.interval(n)[1] < 1 << 31 for n in (node, *node.args))
+        kind = "unsigned" if small else kind
     wraps = op in ("neg", "abs", "shl") or (op in ("add", "sub", "mul") and algebra.may_wrap(node))
     plain_division = op in ("floordiv", "mod") and all(
         algebra.interval(arg)[0] >= 0 for arg in node.args

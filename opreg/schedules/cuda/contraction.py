@@ -31,7 +31,9 @@ _MOST_SPLITS = 256
 def _sides(stage: Compute, row: Node, column: Node) -> tuple[Axes, Axes]:
     """Grow a pair of axes into two sets, so that no read depends on one of each."""
     rows, columns = {row}, {column}
-    for axis in stage.axes:
+    # An axis that only says which part of the depth counts, as a group's number does, is a batch.
+    mask, term = access.masked_term(stage)
+    for axis in (a for a in stage.axes if a in term.axes or a not in mask.axes):
         for own, other in ((rows, columns), (columns, rows)):
             if axis not in other and not any(
                 axis in n.axes and other & n.axes for n in stage.loads
