@@ -14,6 +14,7 @@ from opreg.ir.rounding import multiply_add, reproducible
 from opreg.ir.stages import Compute, Defined, Scatter, Stage
 from opreg.ir.tabulate import is_known
 from opreg.ir.tensor_loops import Opaque, depths
+from opreg.transforms import access
 from opreg.transforms.decisions import Decisions, computing, storing
 
 _LARGEST_BODY = 320  # nodes; the cap keeps compile time linear in the length of a chain
@@ -22,6 +23,7 @@ _GATHER = 8  # the cost of a read at a place that data picks
 _LARGEST_CHAIN = 32  # nodes; small, since a joined chain is inlined whole or not at all
 _CHEAP = 2  # arithmetic that costs less to repeat than to store
 _CHEAP_REPEATS = 3.5
+_LIGHT, _LIGHT_IN_ALL = 3, 32  # operations for each element: once, and over all its reads
 _STEPS = 16  # a guess at how often a loop would repeat what is inlined into it
 _GUARDED_REPEATS = 50  # beyond this, padding is stored once rather than tested at every read
 
@@ -41,6 +43,25 @@ def inline_again(outputs: Sequence[Stage], decisions: Decisions) -> list[Stage]:
         return stage.name not in held and _pays(stage, size, evaluations)
 
     return _without(_joined_chains(outputs, lambda stage: stage.name in held), pays)
+
+
+def inline_light_maps(outputs: Sequence[Stage], decisions: Decisions) -> list[Stage]:
+    """Repeat a few operations on one tensor, such as `x - mean`, where arithmetic is nearly free."""
+
+    def pays(stage: Compute, users: Mapping[Stage, int]) -> bool:
+        (size, evaluations), count = _measured(stage, users), dim.estimate(stage.size)
+        large = [load for load in stage.loads if dim.estimate(load.data.size) * 8 > count]
+        if len(large) != 1 or dim.estimate(large[0].data.nbytes) > dim.estimate(stage.nbytes):
+            return False
+        work, place = cost.arithmetic(stage.body), algebra.flatten(stage.axes, stage.shape)
+        light = 0 < work <= _LIGHT and work * evaluations <= _LIGHT_IN_ALL * count
+        plain = all(type(user) is Compute and not access.is_contraction(user) for user in users)
+        if not (light and plain and size <= _LARGEST_BODY and access.position(large[0]) is place):
+            return False
+        options, why = ("inlined", "stored"), "its source is no larger than itself"
+        return decisions.choose("repeat", stage, options, "inlined", why, beside=users) == "inlined"
+
+    return _without(outputs, pays)
 
 
 def _without(

@@ -58,6 +58,9 @@ _LAYER_NORM = Case(
     built_in("layer_norm"),
     lambda x, weight, bias: F.layer_norm(x, weight.shape, weight, bias),
 )
+_TRANSPOSE = Case(
+    "transpose", one, (8192, 8192), (72, 40), lambda x: x.T, lambda x: x.T.contiguous()
+)
 
 _FORWARD = [
     typed(_SOFTMAX, torch.bfloat16, 8e-3),
@@ -118,7 +121,9 @@ _FORWARD = [
         lambda x, bias, residual: opreg.ops.gelu(x + bias) + residual,
         lambda x, bias, residual: F.gelu(x + bias).add_(residual),
     ),
-    Case("transpose", one, (8192, 8192), (70, 45), lambda x: x.T, lambda x: x.T.contiguous()),
+    _TRANSPOSE,
+    typed(_TRANSPOSE, torch.bfloat16, 8e-3),
+    Case("cumsum", one, (16384, 4096), (9, 256), built_in("cumsum", axis=1), lambda x: x.cumsum(1)),
     Case("sum_rows", one, (16384, 4096), (9, 256), built_in("sum", axis=1), lambda x: x.sum(1)),
     Case("sum_columns", one, (16384, 4096), (601, 8), built_in("sum", axis=0), lambda x: x.sum(0)),
     Case(
@@ -144,6 +149,12 @@ _FORWARD = [
         tolerance=1e-4,  # a bin adds up to 800,000 float32 weights
     ),
 ]
-_DIFFERENTIATED = ("pixel_softmax", "resize_float32", "dropout_with_index", "scale_rows")
+_DIFFERENTIATED = (
+    "layer_norm",
+    "pixel_softmax",
+    "resize_float32",
+    "dropout_with_index",
+    "scale_rows",
+)
 
 CASES = [*_FORWARD, *[backward(c) for c in _FORWARD if c.name in _DIFFERENTIATED]]

@@ -19,7 +19,7 @@ from opreg.schedules.cuda import (
     scatter,
     windows,
 )
-from opreg.transforms import borders, routing
+from opreg.transforms import borders, inline, routing
 from opreg.transforms.decisions import Decisions
 
 __all__ = ["RULES", "prepare", "windows"]
@@ -44,6 +44,7 @@ def _block_rows(usual: int) -> int:
 def prepare(outputs: Sequence[Stage], decisions: Decisions) -> list[Stage]:
     """Put stages in the forms that the rules are fastest on."""
     steps: dict[str, Callable[[Sequence[Stage]], list[Stage]]] = {
+        "inline_light_maps": lambda outputs: inline.inline_light_maps(outputs, decisions),
         "group_rows": lambda outputs: routing.group_rows(outputs, decisions, _block_rows),
         "mask_operands": borders.mask_operands,
         "store_halves": factors.store_halves,
