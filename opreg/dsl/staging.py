@@ -68,7 +68,7 @@ def separated(name: str, axes: Sequence[Node], values: Iterable[Node]) -> list[N
 
 def _in_lanes(name: str, free: Sequence[Node], node: Node) -> Node:
     """Return a reducer's result by way of partial ones, which get the vectors and the threads."""
-    _, init, inside, _, values, *axes = node.args
+    counter, init, inside, combined, values, *axes = node.args
     shape = tuple(axis.extent for axis in axes)
     total = math.prod(shape)
     chunks, lanes = (ir.axis(count) for count in _grouping(free, axes, values))
@@ -91,9 +91,7 @@ def _in_lanes(name: str, free: Sequence[Node], node: Node) -> Node:
     where = algebra.unflatten(each, (chunks.extent, lanes.extent))
     partials = ir.substitute(partials, dict(zip((chunks, lanes), where, strict=True)))
     if for_gpu:  # there may be so many that they need partial results in their turn
-        return _in_lanes(
-            name, free, ir.reducer(*node.args[:2], ir.TRUE, node.args[3], partials, [each])
-        )
+        return _in_lanes(name, free, ir.reducer(counter, init, ir.TRUE, combined, partials, [each]))
     return _in_order(name, node, each, free, partials.args)
 
 

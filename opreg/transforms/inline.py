@@ -46,7 +46,7 @@ def inline_again(outputs: Sequence[Stage], decisions: Decisions) -> list[Stage]:
 
 
 def inline_light_maps(outputs: Sequence[Stage], decisions: Decisions) -> list[Stage]:
-    """Repeat a few operations on one tensor, such as `x - mean`, where arithmetic is nearly free."""
+    """Repeat a few operations on one tensor, such as `x - mean`, where arithmetic is cheap."""
 
     def pays(stage: Compute, users: Mapping[Stage, int]) -> bool:
         (size, evaluations), count = _measured(stage, users), dim.estimate(stage.size)

@@ -58,9 +58,9 @@ def written_out(vector: Vector) -> Iterator[Fetch | Put | Store]:
         buffer = copies[0].buffer
         apart = buffer not in read and len({store.index for store in copies}) == len(copies)
         if apart and copies[0].combine is None and not isinstance(buffer, Local):
-            for run in lanes.packs({store: store.index for store in copies}, buffer.dtype):
-                yield Put(buffer, run.start, _units([store.value for store in run.members]))
-                copies = [store for store in copies if store not in run.members]
+            for pack in lanes.packs({store: store.index for store in copies}, buffer.dtype):
+                yield Put(buffer, pack.start, _units([store.value for store in pack.members]))
+                copies = [store for store in copies if store not in pack.members]
         yield from copies
 
 

@@ -124,7 +124,7 @@ def _swapped(block: Block, held: dict[_Read, Node], test: Node, axes: tuple[Node
     for statement in block:
         if inner := _inside(statement, test, axes):
             body = _swapped(getattr(statement, "body", ()), held, *inner)
-            result.append(attrs.evolve(statement, body=body))  # type: ignore[misc]
+            result.append(attrs.evolve(statement, body=body))  # type: ignore[arg-type]
         else:
             result += loops.rewrite([statement], swaps)
     return tuple(result)

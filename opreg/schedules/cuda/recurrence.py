@@ -30,9 +30,8 @@ def recurrence(s: Scheduler) -> None:
         return
     sweep = sweep_of(stage, _ENOUGH_THREADS)
     points, batch = lanes.count(sweep.across), lanes.count(sweep.batch)
-    if sweep.across and s.knob(
-        "grid", [False, True], points > _WIDEST_STEP and batch < _ENOUGH_BLOCKS
-    ):
+    wide = points > _WIDEST_STEP and batch < _ENOUGH_BLOCKS
+    if points > 1 and s.knob("grid", [False, True], wide):
         s.launches.append(Swept(s.kernel.stages, sweep, teams.block_size(s), width=0))
         return
     # With recurrences to spare, a thread takes several points of a step, and waits for fewer.

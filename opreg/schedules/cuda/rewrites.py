@@ -114,7 +114,7 @@ def split_scan(scan: Scan, kind: str, term: Node, length: int) -> tuple[Compute,
 
     Returns the total of each run, what those before each come to, and a scan within each from that.
     """
-    along, k, more = scan.axes[scan.along], scan.along, {"owners": scan.owners}
+    along, k = scan.axes[scan.along], scan.along
     chunk, offset = ir.axis((along.extent + length - 1) // length), ir.axis(length)
 
     def at(*middle: Node) -> tuple[Node, ...]:
@@ -127,7 +127,7 @@ def split_scan(scan: Scan, kind: str, term: Node, length: int) -> tuple[Compute,
         shape = tuple(axis.extent for axis in at(*axes))
         body = ir.apply(kind, ir.leaf("previous", term.dtype, None), term)
         fields = (at(*axes), body, k + len(axes) - 1, scan.reverse, ir.cast(init, term.dtype))
-        return Scan(f"{scan.name}_{name}", shape, term.dtype, *fields, **more)
+        return Scan(f"{scan.name}_{name}", shape, term.dtype, *fields, owners=scan.owners)
 
     def moved(node: Node, place: Node) -> Node:
         return ir.rewrite([node], algebra.simplified, {along: place})[0]
@@ -136,7 +136,7 @@ def split_scan(scan: Scan, kind: str, term: Node, length: int) -> tuple[Compute,
     inside = algebra.simplified(ir.apply("lt", place, algebra.from_extent(along.extent)))
     term = only(inside, moved(term, place))
     total = ir.reduce(kind, ir.widened(term, scan.accumulator), [offset])
-    totals = Compute.of(f"{scan.name}_totals", at(chunk), total, **more)
+    totals = Compute.of(f"{scan.name}_totals", at(chunk), total, owners=scan.owners)
     before = algebra.simplified(ir.apply("add" if scan.reverse else "sub", chunk, ir.ONE))
     limits = (before, algebra.from_extent(chunk.extent)) if scan.reverse else (ir.ZERO, chunk)
     exists = ir.apply("lt", *limits)
