@@ -16,9 +16,12 @@ import attrs
 
 import opreg
 from benchmarks import contenders, workloads
+from opreg.backends import backend_for
 from opreg.records import files, identity
 from opreg.records.record import Record, standing
-from opreg.tuning import logbook
+from opreg.tuning import logbook, tuner
+from opreg.tuning.job import Place
+from opreg.tuning.programs import Programs
 
 _CHECK_SHARE = 0.15  # of a workload's time, for timing it whole
 _LEAST_GAIN = 1.02
@@ -37,7 +40,7 @@ def winners(records: Sequence[Record], tasks: set[object], keep_default: bool) -
 
 
 def tune(workload: workloads.Workload, seconds: float, log: Path) -> list[Record]:
-    """Return the records to ship. A kernel is tuned alone, so its gain must show in the whole."""
+    """Return the records to ship: the defaults, unless the gain shows again in this process."""
     fn, inputs = workload.make()
     budget = seconds * (1 - _CHECK_SHARE)
     report = opreg.tune(
@@ -53,6 +56,7 @@ def tune(workload: workloads.Workload, seconds: float, log: Path) -> list[Record
     failures = [why for kernel in report.kernels for why in kernel.failures]
     print(f"{workload.name}: {report!r}; {verdict}", *failures[:3], sep="\n  failed: ", flush=True)
     tasks = {identity.blank(k.kernel, tuned.target, k.rule).task for k in tuned.kernels if k.knobs}
+    tasks.add(Programs(tuner.job_of(fn, inputs, None)).survey(Place()).whole.blank.task)
     return winners(files.read(log).records, set(tasks), keep_default=gain < _LEAST_GAIN)
 
 
@@ -76,7 +80,7 @@ def main() -> int:
     for folder in (log.parent, arguments.output):
         folder.mkdir(parents=True, exist_ok=True)
     contenders.level_the_field()
-    device, _, threads = identity.device_of(opreg.Target())
+    device, _, threads = backend_for(opreg.Target()).device()
     shipped = arguments.output / f"{re.sub('[^a-z0-9]+', '-', device.lower())}-{threads}.jsonl"
     # Small spaces are used up early, and what they leave goes to the large ones.
     chosen.sort(key=lambda workload: workload.share)

@@ -68,7 +68,7 @@ def named(parts: Sequence[str], sizes: Sequence[str]) -> list[Workload]:
 
 
 def is_tuned(executable: Executable) -> bool:
-    return any("tuned" in kernel.knob_sources.values() for kernel in executable.kernels)
+    return any(decision.source == "tuned" for decision in executable.decisions)
 
 
 def timed(

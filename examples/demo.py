@@ -80,16 +80,22 @@ def compare(name, with_opreg, with_numpy):
 
 
 def tune(image, expected, log, seconds):
-    """Search for better knob values, then compile from the log that the search wrote."""
+    """Search for a better structure and knob values, then compile from the log that the search wrote."""
     operator = ink.bind(strength=0.6)
     print(f"\ntuning ink for {seconds:g} s")
-    opreg.tune(operator, image, trials=None, seconds=seconds, log=log)
+    report = opreg.tune(operator, image, trials=None, seconds=seconds, log=log)
     tuned = opreg.compile(operator, image, logs=[log])
     if np.abs(tuned(image).astype(np.int16) - expected).max() > 1:
         sys.exit("the tuned ink gives another picture")
     print("\ncompiled from the log, with the same picture:")
+    print(f"  decisions: record {tuned.record}")
     for kernel in tuned.kernels:
         print(f"  {', '.join(kernel.stages)}: {kernel.knobs}, record {kernel.record}")
+    if changes := {d.name: d.value for d in tuned.decisions if d.source == "tuned"}:
+        gain = report.default_seconds / report.seconds
+        print(f"{gain:.2f}x the speed with the log, or with decisions={changes}")
+    else:
+        print("nothing beat the default; the table says how far each kernel is from its bound")
 
 
 def load(path):
@@ -105,7 +111,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("photograph", nargs="?", type=Path)
     parser.add_argument("--output", type=Path, default=Path("build/demo.png"))
-    parser.add_argument("--seconds", type=float, default=4, help="how long to tune for")
+    parser.add_argument("--seconds", type=float, default=8, help="how long to tune for")
     arguments = parser.parse_args()
     photograph = load(arguments.photograph)
 

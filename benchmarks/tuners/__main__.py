@@ -25,7 +25,7 @@ from opreg.runtime.cpu.threads import thread_count
 from opreg.timing import duration, side_by_side
 from opreg.tuning import tune
 
-_SHARE = 1 / 6  # of MetaSchedule's time, so that the last trial and the final end within a fifth
+_SHARE = 0.09  # of MetaSchedule's time, so that the last trial and the final end within a tenth
 
 
 def race(name: str, trials: int, folder: Path, reuse: bool) -> dict[str, Any]:
@@ -53,7 +53,9 @@ def race(name: str, trials: int, folder: Path, reuse: bool) -> dict[str, Any]:
     best: dict[object, float] = {}
     ours = []
     for record in files.read(log).records:
-        if record.seconds and not record.is_final:
+        if record.seconds and record.is_whole and not record.is_final:
+            ours.append((record.time - start, record.seconds))
+        elif record.seconds and not record.is_final:
             best[record.task] = min(record.seconds, best.get(record.task, np.inf))
             if len(best) == len(report.kernels):
                 ours.append((record.time - start, sum(best.values())))
