@@ -80,7 +80,7 @@ def compare(name, with_opreg, with_numpy):
 
 
 def tune(image, expected, log, seconds):
-    """Search for a better structure and knob values, then compile from the log that the search wrote."""
+    """Search for a better structure and knob values, then compile from the search's log."""
     operator = ink.bind(strength=0.6)
     print(f"\ntuning ink for {seconds:g} s")
     report = opreg.tune(operator, image, trials=None, seconds=seconds, log=log)

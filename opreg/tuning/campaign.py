@@ -71,7 +71,9 @@ class Campaign:
             found = yield from self._structures(pair, _RESIDUALS)
             saved = found[0].decided if found else ()
             passes = [Place("forward", saved), Place("backward", saved)]
-            self.surveys += yield from self._surveyed(passes if pair else [])
+            more = yield from self._surveyed(passes if pair else [])
+            # With nothing saved, the backward pass is often the very function.
+            self.surveys += [s for s in more if s.whole.blank.task != first.whole.blank.task]
         found = yield from self._structures(self.surveys, _STRUCTURE)
         moved = [attrs.evolve(t.subject.place, decisions=t.decided) for t in found if t.decided]
         again = {s.whole.place.part: s for s in (yield from self._surveyed(moved))}

@@ -30,7 +30,6 @@ from opreg.runtime.arrays import Array
 from opreg.runtime.cpu import native
 from opreg.runtime.decision import Decision
 from opreg.runtime.executable import Executable
-from opreg.runtime.platforms import platform_of
 from opreg.spec import Spec
 from opreg.transforms import backward
 from opreg.transforms.decisions import Decisions
@@ -94,7 +93,9 @@ class Programs:
         blank = functions.blank(self.opened(place), target, STRUCTURE, pins)
         kernels = tuple(self.workload(place).subjects)
         trains = place.part == "call" and self._forward is not None
-        return Survey(Subject(blank, place), kernels, free, trains)
+        return Survey(
+            Subject(blank, place), kernels, free and bool(self.compiled(place).kernels), trains
+        )
 
     def opened(self, place: Place) -> list[Stage]:
         """Return the stages by which a compile, or a call under autograd, looks for its record."""
@@ -161,9 +162,8 @@ class Programs:
         assert graph is not None
         wanted, given = _floats(graph.inputs), _floats(graph.outputs)
         decisions = Decisions(self.job.pins, to_knobs(dict(residuals)))
-        if platform_of(target).native:
-            plan = plan_saving(graph, target, wanted, given, decisions)
-            graph = plan.applied(graph, target) if plan.residuals else graph
+        plan = plan_saving(graph, target, wanted, given, decisions)
+        graph = plan.applied(graph, target) if plan.residuals else graph
         saved = backward.operands_read(graph, target, wanted, _floats(graph.outputs))
         gradients = backward.backward(graph, target, saved, wanted, given)
         return _Pair(graph, gradients, saved, tuple(decisions.made))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import json
+import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,7 @@ _PARTS = {
 }
 _SHOWN_DECISIONS, _SHOWN_LOOPS = 4, 6
 _SHOWN_FAILURES = 3
+_WIDEST_NAME = 60
 
 
 @attrs.frozen
@@ -88,7 +90,8 @@ class KernelResult:
         knobs, least = " ".join(values), self.bound_seconds
         settled = self.decided or (self.seconds is not None and not self.trials)
         return [
-            self.operators + f" (x{self.calls})" * (self.calls > 1),
+            textwrap.shorten(self.operators, _WIDEST_NAME, placeholder=" ...")
+            + f" (x{self.calls})" * (self.calls > 1),
             ""
             if whole
             else "x".join(map(str, self.loops[:_SHOWN_LOOPS]))

@@ -26,8 +26,11 @@ _NEAR_BOUND = 1.1
 
 
 def is_at_bound(seconds: float | None, bound: float | None) -> bool:
-    """Say whether a kernel is so near its bound that a search could gain little."""
-    return bool(seconds and bound and seconds <= _NEAR_BOUND * bound)
+    """Say whether a kernel is so near its bound that a search could gain little.
+
+    One that is well under it shows that the model is wrong, and nothing about what is left.
+    """
+    return bool(seconds and bound and 1 / _NEAR_BOUND <= seconds / bound <= _NEAR_BOUND)
 
 
 def disagreement(

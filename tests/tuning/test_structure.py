@@ -7,9 +7,8 @@ import pytest
 import opreg
 from opreg import Spec, dsl, ops
 from opreg.records import files
-from opreg.runtime import bound
 from opreg.transforms import temporaries
-from opreg.tuning import profiles, tuner
+from opreg.tuning import profiles, tuner, verdicts
 from opreg.tuning.job import Job, Place
 from opreg.tuning.programs import Programs
 from opreg.tuning.verdicts import disagreement
@@ -69,8 +68,14 @@ def test_rounding_may_tip_a_few_integers_of_a_whole_function_by_one():
     assert all(disagreement(got, expected, 1, {"float32"}) for got in (many, far))
 
 
+def test_a_function_with_nothing_to_compute_has_nothing_to_record(tmp_path):
+    report = opreg.tune(lambda x: ops.softmax(x + 1), Spec((0, 5)), log=tmp_path / "log")
+    assert report.trials == 0 and not (tmp_path / "log").read_text()
+
+
 def test_a_kernel_at_its_bound_is_left_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(bound, "INSTRUCTIONS", 1)
+    assert not verdicts.is_at_bound(0.5, 1) and not verdicts.is_at_bound(2, 1)
+    monkeypatch.setattr(verdicts, "_NEAR_BOUND", 1e9)
     report = opreg.tune(ops.relu, X, log=tmp_path / "log", progress=False)
     assert report.trials == 0 and report.kernels[0].decided and "at its bound" in str(report)
 

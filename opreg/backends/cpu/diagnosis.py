@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 from collections.abc import Iterator, Sequence
 
 from opreg import dim, dtypes, ir
@@ -11,12 +12,14 @@ from opreg.backends.cpu.addresses import address
 from opreg.ir import Node, algebra, loops, operations, stages
 from opreg.ir.loops import Block, Buffer, Loop, Statement, Store, Vector
 from opreg.ir.stages import Compute, Defined, Scatter
+from opreg.ir.tabulate import is_known, tabulate
 from opreg.runtime import bound
 from opreg.schedules.machine import Cpu
 from opreg.transforms import access
 from opreg.transforms.kernel import Kernel
 
 _SMALL = 4096  # points, which take no time however they are run
+_MOST_TESTED = 1 << 16
 _NOTABLE = 8  # a store counts if it runs an eighth as often as the busiest
 _FREE = ("const", "load", "axis", "dim", "checked", "tuple", "get", "state", "word")
 _MULTIPLYING = ("mul", "fma", "dot")
@@ -34,7 +37,7 @@ def least_time(kernel: Kernel, machine: Cpu) -> bound.OneCore:
     traffic += sum(guess(output.nbytes) for output in kernel.outputs)
     rate = bound.LAST_CACHE if traffic <= machine.l3 else bound.MEMORY
     rate = bound.SECOND_CACHE if traffic <= machine.l2 else rate
-    work = sum(count * _bytes_computed(stage) for stage, count in points.items())
+    work = sum(count * _unmasked(stage) * _bytes_computed(stage) for stage, count in points.items())
     return traffic / rate, work / machine.vector_bytes / bound.INSTRUCTIONS
 
 
@@ -42,6 +45,17 @@ def _points(stage: Defined) -> dim.Extent:
     """Count only one term of a sum whose length data decides."""
     ragged = any(axis.extent == ir.UNBOUNDED for axis in stage.inner_axes)
     return stage.size if ragged else stage.points
+
+
+def _unmasked(stage: Defined) -> float:
+    """Return the share of a reduction's terms that pass its tests of indices, as at a border."""
+    if not isinstance(stage, Compute) or not stage.is_reduction:
+        return 1
+    tests: dict[frozenset[Node], list[Node]] = {}
+    for test in filter(is_known, ir.conjuncts(access.masked_term(stage)[0])):
+        if 0 < stages.count(test.axes) <= _MOST_TESTED:
+            tests.setdefault(test.axes, []).append(test)
+    return math.prod(float(tabulate(ir.all_of(t), list(axes)).mean()) for axes, t in tests.items())
 
 
 def _size(node: Node) -> int:
@@ -52,6 +66,10 @@ def _bytes_computed(stage: Defined) -> float:
     """Return the work at one point. Simple operations have twice the units that products have."""
     total = 0.0
     roots = stage.expressions[1:] if isinstance(stage, Scatter) else stage.expressions
+    if isinstance(stage, Compute) and stage.is_reduction:
+        tests, term = access.masked_term(stage)
+        if not tests.reads:  # they can be bounds of loops
+            roots = (ir.reduce(stage.body.data, term, stage.inner_axes),)
     for node in ir.postorder(roots, lambda n: () if n.op == "load" else n.args):
         if node.op in _FREE or not node.reads or not (node.axes or node.op == "reduce"):
             continue

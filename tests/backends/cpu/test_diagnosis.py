@@ -55,3 +55,14 @@ def test_each_cause_is_named_just_where_it_holds(name):
     text = opreg.compile(opreg.register((SLOW | FAST)[name], name="f"), IMAGE, target=V3).explain()
     assert [cause for cause in SLOW if cause in text] == [name] * (name in SLOW)
     assert ("  slow " in text) == (name in SLOW)
+
+
+def test_the_bound_leaves_out_the_terms_that_a_border_masks():
+    @opreg.register
+    def lower_sums(x):
+        k = dsl.reduce_axis(x.shape[1])
+        return dsl.compute(x.shape[:1], lambda i: dsl.sum(dsl.where(k < i, x[i, k], 0), axis=k))
+
+    spec = opreg.Spec((200, 200))
+    half, whole = (opreg.compile(fn, spec).kernels[0] for fn in (lower_sums, ops.sum.bind(axis=1)))
+    assert half.bound[1] == pytest.approx(whole.bound[1] / 2, rel=0.02)
