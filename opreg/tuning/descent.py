@@ -18,7 +18,6 @@ from opreg.runtime.decision import Decision, Option
 from opreg.tuning.profiles import Profile, Timed
 from opreg.tuning.space import Values
 
-_LEAST_GAIN = 0.03  # of the kernels that a move changes; less is noise
 _PASSES = 4  # what a trial takes besides building the kernels that change, counted in those
 _FRONTIER = 8  # the best points, from which moves start
 _DETOUR = 0.3  # what a move from any but the very best counts for
@@ -93,9 +92,12 @@ class Descent:
         return move
 
     def tell(
-        self, move: Move, best: Point, profile: Profile | None, rival: Profile | None
+        self, move: Move, best: Point, profile: Profile | None, rival: Profile | None, noise: float
     ) -> float | None:
-        """Take in a move's profile, and that of `best` from the same rounds. Return its seconds."""
+        """Take in a move's profile, and that of `best` from the same rounds. Return its seconds.
+
+        It becomes the best only if it leads by more than `noise`, as a share of what it changed.
+        """
         if profile is None or rival is None:
             self._learn(move, -2 * move.doubt)
             return None
@@ -110,7 +112,7 @@ class Descent:
         was = {d.name: json.dumps(d.value) for d in move.base.profile.decisions}
         undoing = frozenset((name, was[name]) for name, _ in move.changes)
         self._made.add((undoing, _context(profile, move.changes)))
-        if gain > _LEAST_GAIN * before and point.seconds < self.best.seconds:
+        if gain > noise * before and point.seconds < self.best.seconds:
             self.best = self._points[profile.keys] = point
         else:  # a gain may lie two steps away
             seconds = max(point.seconds, self.best.seconds)

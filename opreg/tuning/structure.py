@@ -13,6 +13,7 @@ from opreg.tuning.job import Decided, Subject
 from opreg.tuning.space import from_knobs, to_knobs
 from opreg.tuning.task import Request, Task
 from opreg.tuning.trials import Outcome
+from opreg.tuning.verdicts import lead
 
 
 class StructureTask(Task):
@@ -57,7 +58,8 @@ class StructureTask(Task):
 
         def finish(outcome: Outcome) -> list[Record]:
             self._wall = time.monotonic() - start
-            seconds = descent.tell(move, best, outcome.profile, outcome.rival)
+            noise = lead(*outcome.rounds)[1] if outcome.rounds else 0.0
+            seconds = descent.tell(move, best, outcome.profile, outcome.rival, noise)
             if any(knob_key(record.knobs) == knob_key(knobs) for record in self.tried):
                 return []  # an earlier run's best, from which this one goes on
             if descent.best.values is not move.values and best.values:

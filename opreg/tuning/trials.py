@@ -45,7 +45,7 @@ class Outcome:
     Attributes:
         route: The knobs that were declared before it ended.
         binary: A digest of the code, if it was built.
-        rounds: For a final, each candidate's time in each round; none for a repeated binary.
+        rounds: Where candidates take turns, one's times; none for a repeated binary.
         profile: Of a whole program, and `rival` of the one that it took turns with.
         spoilt: The process may be damaged, and must not be used again.
     """
@@ -133,8 +133,10 @@ class Trials:
             if rival is not None:
                 self._notify(self._run_limit(_CLEARLY_SLOW * self._data[place].seconds) * 4)
             entries[-1].check()
-        found = self._profiles(entries, _FEWEST_ROUNDS, _STRUCTURE_TRIAL)[0]
-        return Outcome(seconds=found[-1].seconds, profile=found[-1], rival=found[0])
+        found, rounds = self._profiles(entries, _FEWEST_ROUNDS, _STRUCTURE_TRIAL)
+        if 0.6 < found[-1].seconds / found[0].seconds < 1:  # luck does not come twice
+            found, rounds = self._profiles(entries, _rounds(2 * found[0].seconds), _STRUCTURE_TRIAL)
+        return Outcome(seconds=found[-1].seconds, rounds=rounds, profile=found[-1], rival=found[0])
 
     def confirm(self, place: Place, records: Sequence[Record]) -> Outcome:
         """Time a program that has the knobs of `records`, in turns with one that has none."""

@@ -27,7 +27,7 @@ def explore(stages, trials=100):
     while len(tried) < trials and (move := descent.ask()):
         assert move.values not in tried
         tried.append(move.values)
-        descent.tell(move, descent.best, profile(move.values), profile(descent.best.values))
+        descent.tell(move, descent.best, profile(move.values), profile(descent.best.values), 0.03)
     return descent.best, tried
 
 
