@@ -67,7 +67,7 @@ def _factors(node: Node, along: Span) -> tuple[list[Node], list[Node]]:
         return varying, [*others, ir.apply("div", ir.const(1, node.dtype), node.args[1])]
     if node.op == "load" and is_map(node.data):
         varying, others = _factors(expanded(node, lambda load: load is node), along)
-        if len(varying) == 1 and _narrow_type(varying[0]) and varying[0].args[0].op == "load":
+        if len(varying) == 1 and _narrow_type(varying[0]) and len(ir.find("load", *varying)) == 1:
             return varying, others
     return [node], []
 

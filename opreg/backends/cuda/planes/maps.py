@@ -14,6 +14,7 @@ from opreg.backends.cuda.planes.approximations import approximated, peeled
 from opreg.backends.cuda.planes.bounds import Position, TileBounds
 from opreg.backends.cuda.planes.operands import Lines
 from opreg.backends.cuda.planes.panel import BlockPanel, Frame, Places, assign
+from opreg.backends.cuda.staging import Tile
 from opreg.ir import Node
 from opreg.ir.loops import Block, Statement, Together, Vector
 from opreg.ir.runs import holding
@@ -57,8 +58,10 @@ class Maps:
         bounds: TileBounds,
         products: Mapping[Compute, Frame],
         weights: Mapping[Node, Frame],
+        spanning: Mapping[Node, Tile],
     ) -> None:
         self.panel, self.bounds, self.weights = panel, bounds, weights
+        self._spanning = spanning
         plan, plane = panel.plan, panel.plane
         others = [m for m in plan.stages if m not in plan.contractions and not plane.is_epilogue(m)]
         roots = [*weights, *[stage.value for stage in others]]
@@ -159,7 +162,14 @@ class Maps:
 
         def version(known: Places, has: Node) -> Block:
             here = places | at.column(offset, exists=has is ir.TRUE) | known
-            return body(lambda node: panel.memory.at(node, here), has)
+            needed = set(ir.walk(*ir.rewrite(terms, replace=known)))
+            reads: Block = ()
+            for load, tile in self._spanning.items():
+                frame = panel.frame("read", load.dtype)
+                store = panel.put(frame, tile.element(step, panel.offset, offset))
+                here[load] = panel.element(frame)
+                reads += nest(panel.axes[:3], Vector(panel.axes[3], (store,))) * (load in needed)
+            return reads + body(lambda node: panel.memory.at(node, here), has)
 
         tested = ir.rewrite(terms, replace=holding(panel.plane.mask)) != list(terms)
         return self.bounds.versioned(at, version, tested)

@@ -14,7 +14,6 @@ from opreg.backends.cuda.planes.panel import BlockPanel, Places, assign
 from opreg.backends.cuda.staging import Tile
 from opreg.ir import Node, algebra
 from opreg.ir.loops import Block, Statement, Store
-from opreg.ir.planes import Span
 from opreg.schedules.cuda.operands import Matrix
 from opreg.schedules.cuda.planes.operands import Contracted
 
@@ -26,36 +25,29 @@ class Tiles:
         self.panel, self.plan, self.bounds = panel, panel.plan, bounds
         self._rows: dict[object, tuple[Tile, Matrix]] = {}
         self._columns: dict[object, tuple[Tile, Matrix]] = {}
+        plan = self.plan
         # Sinks come first, since only their operands must be zero outside the bounds.
-        for each in sorted(self.plan.contractions.values(), key=lambda each: not each.is_sink):
+        for each in sorted(plan.contractions.values(), key=lambda each: not each.is_sink):
             for operand in each.right:
-                self._add(self._columns, each, operand, self.plan.along, self.plan.columns)
+                matrix = plan.streamed[each.key(operand)]
+                if each.is_sink:  # a weight of 0 would not hide a NaN in the unused part of a cache
+                    zero = ir.const(0, matrix.dtype)
+                    kept = ir.select(bounds.keeps(matrix.side), matrix.value, zero)
+                    matrix = attrs.evolve(matrix, value=kept)
+                tile = _tile(matrix, plan.columns, plan.padded(each), plan.steps, bool(each.half))
+                self._columns.setdefault(self._key(each, operand), (tile, matrix))
             for operand in () if each.is_sink else each.left:
-                self._add(self._rows, each, operand, panel.plane.rows, self.plan.rows)
+                axes = panel.plane.rows.axes, each.along.axes
+                matrix = Matrix.of(operand, *axes, each.staged_type(operand))
+                tile = _tile(matrix, plan.rows, plan.padded(each), 1, bool(each.half))
+                self._rows.setdefault(self._key(each, operand), (tile, matrix))
+        self.spanning = {
+            load: _tile(matrix, plan.rows, plan.columns, plan.steps, False)
+            for load, matrix in plan.spanning.items()
+        }
 
     def _key(self, each: Contracted, operand: Node) -> object:
         return each.key(operand), self.plan.padded(each)
-
-    def _add(
-        self,
-        tiles: dict[object, tuple[Tile, Matrix]],
-        each: Contracted,
-        operand: Node,
-        side: Span,
-        size: int,
-    ) -> None:
-        if (key := self._key(each, operand)) in tiles:
-            return
-        matrix = Matrix.of(operand, side.axes, each.along.axes, each.staged_type(operand))
-        if each.is_sink:  # a weight of zero would not hide a NaN in the unused part of a cache
-            kept = ir.select(
-                self.bounds.keeps(matrix.side), matrix.value, ir.const(0, matrix.dtype)
-            )
-            matrix = attrs.evolve(matrix, value=kept)
-        along_depth = matrix.tiles_along_depth(tensor_cores=bool(each.half)) or size % 16 != 0
-        steps = self.plan.steps if tiles is self._columns else 1
-        shape = size, self.plan.padded(each)
-        tiles[key] = Tile("operand", matrix.dtype, *shape, along_depth, steps), matrix
 
     def left(self, each: Contracted, operand: Node) -> Tile:
         return self._rows[self._key(each, operand)][0]
@@ -66,19 +58,30 @@ class Tiles:
         return tile.turned() if each.is_sink else tile
 
     def of_rows(self) -> Iterator[Statement]:
-        panel = self.panel
         for tile, matrix in self._rows.values():
-            corner = panel.first, ir.ZERO
-            yield from staging.fill(
-                tile, ir.ZERO, matrix, corner, panel.batch, panel.memory, panel.thread
-            )
+            yield from self._fill(tile, ir.ZERO, matrix, (self.panel.first, ir.ZERO), {})
 
     def of_columns(self, at: Position, step: Node) -> Iterator[Statement]:
-        panel = self.panel
-        others = panel.batch | self.plan.outer.at(at.outer)
+        outer = self.plan.outer.at(at.outer)
         for tile, matrix in self._columns.values():
-            corner = at.first, ir.ZERO
-            yield from staging.fill(tile, step, matrix, corner, others, panel.memory, panel.thread)
+            yield from self._fill(tile, step, matrix, (at.first, ir.ZERO), outer)
+        for load, tile in self.spanning.items():
+            yield from self._fill(
+                tile, step, self.plan.spanning[load], (self.panel.first, at.first), outer
+            )
+
+    def _fill(
+        self, tile: Tile, step: Node, matrix: Matrix, corner: tuple[Node, Node], outer: Places
+    ) -> Block:
+        panel = self.panel
+        return staging.fill(
+            tile, step, matrix, corner, panel.batch | outer, panel.memory, panel.thread
+        )
+
+
+def _tile(matrix: Matrix, side: int, depth: int, steps: int, tensor_cores: bool) -> Tile:
+    along_depth = matrix.tiles_along_depth(tensor_cores=tensor_cores) or side % 16 != 0
+    return Tile("operand", matrix.dtype, side, depth, along_depth, steps)
 
 
 class Lines:

@@ -36,7 +36,8 @@ class PanelSweep:
         weights: dict[Node, Frame] = {}
         for sink in self.sinks:
             sink.weights = {n: weights.setdefault(n, frame) for n, frame in sink.weights.items()}
-        self.maps = Maps(panel, self.bounds, {p.stage: p.results for p in self.products}, weights)
+        results = {product.stage: product.results for product in self.products}
+        self.maps = Maps(panel, self.bounds, results, weights, self.tiles.spanning)
         shares = [ir.apply("mul", self.bounds.count, index(part, k)) for k in (0, 1)]
         self.start, stop = (
             algebra.simplify(ir.apply("floordiv", n, ir.const(self.plan.parts))) for n in shares

@@ -10,6 +10,7 @@ from opreg.ir.planes import Span
 from opreg.ir.stages import Compute
 from opreg.schedules.cuda.planes.operands import Contracted, line_bytes
 from opreg.schedules.machine import Gpu
+from opreg.transforms.planes.costs import is_huge
 from opreg.transforms.planes.model import PlaneModel
 from opreg.transforms.planes.regions import Region
 from opreg.transforms.planes.visits import Visit
@@ -19,7 +20,10 @@ _SPARE_BYTES = 24 << 10  # for weights, and for padding
 _ROW_BYTES = 1024  # of the sums that one row can keep in registers
 _IN_REGISTERS = 14  # a multiply-add without tensor cores
 _MOVE = 400  # one read or write of the plane
-_NARROW_TILES = 1.3  # what a contraction loses in a plane
+_MAPS = 60
+_DEEP_BYTES = 768  # of a row's operands, at which tensor cores take twice as long
+_START = 128  # columns that take as long as a panel's start and end
+_HUGE = 256 << 20  # bytes
 _UNMASKED = 0.5  # a guess at what a mask leaves
 _FEWEST_COLUMNS = 16
 
@@ -50,17 +54,23 @@ class GpuPlanes(PlaneModel):
             return False, "nothing reduces it"
         if min(dim.estimate(visit.plane.columns.extent) for visit in visits) < _FEWEST_COLUMNS:
             return False, "its rows are shorter than a tile's"
-        tiled, once = float(stores * 2 * _MOVE), dict[Node, int]()
+        seed = region.products[0]
+        if not stores and is_huge(seed) and dim.estimate(seed.nbytes) >= _HUGE:
+            return True, "it is far larger than its operands"
+        tiled, once = float(stores * _MOVE), dict[Node, int]()
         for visit in visits:
-            costs = {each.term: _cost(each) for each in _contractions(visit, products)}
-            tiled += sum(costs.values()) * _NARROW_TILES * (_UNMASKED if visit.plane.mask else 1)
+            contractions = _contractions(visit, products)
+            costs = {each.term: _cost(each) for each in contractions}
+            # Deep operands leave room only for small panels, and short rows do not repay a start.
+            halves = any(each.half for each in contractions)
+            loss = 1 + line_bytes(contractions)[0] / _DEEP_BYTES / (1 if halves else 4)
+            loss *= 1 + _START / max(dim.estimate(visit.plane.columns.extent), _START)
+            tiled += (sum(costs.values()) + _MAPS) * loss * (_UNMASKED if visit.plane.mask else 1)
             once |= costs
-        moves = 2 * len(products) + len(sinks) - stores
-        stored = sum(once.values()) + moves * _MOVE
-        return (
-            tiled < stored,
-            f"{tiled:.0f} multiply-adds an element, against {stored:.0f} if stored",
-        )
+        widths = sum(bool(plane.beyond(sink.kept).axes) for plane, sink in sinks)
+        stored = sum(once.values()) + (2 * (len(products) + widths) + stores) * _MOVE
+        why = f"{tiled:.0f} multiply-adds an element, against {stored:.0f} if stored"
+        return tiled < stored, why
 
 
 def _contractions(visit: Visit, products: Mapping[Node, Compute]) -> list[Contracted]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import attrs
 
 from opreg import dtypes, ir
-from opreg.ir import Node
+from opreg.ir import Node, algebra
 from opreg.ir.planes import Plane, Span
 from opreg.ir.stages import Compute
 from opreg.schedules.cuda.operands import BYTES, core, tensor_core_types
@@ -87,7 +87,7 @@ class Contracted:
     def key(self, operand: Node) -> tuple[Node, str]:
         """Return what is equal for operands that can share a tile."""
         same = {axis: ir.numbered_axis(k, axis.extent) for k, axis in enumerate(self.along.axes)}
-        return ir.substitute(operand, same), self.staged_type(operand)
+        return ir.rewrite([operand], algebra.simplified, same)[0], self.staged_type(operand)
 
 
 def running_peak(node: Node) -> Compute | None:

@@ -8,9 +8,11 @@ import math
 import attrs
 
 from opreg import dim, dtypes
+from opreg.ir import Node
 from opreg.ir.planes import Plane, Span
 from opreg.ir.stages import Compute
 from opreg.runtime.cuda.launch import VECTOR_BYTES, WARP
+from opreg.schedules.cuda.operands import Matrix
 from opreg.schedules.cuda.planes.operands import Contracted
 
 PIECE = 16  # of a depth or a width, on tensor cores
@@ -24,6 +26,8 @@ class PanelMapping:
 
     Attributes:
         along: The axes of the columns that tiles run along. Each tile has one value of the others.
+        streamed: The matrix of each operand of the columns, by its `Contracted.key`.
+        spanning: The matrix of each read of both a row and a column, such as a bias, if staged.
         team: The threads that share a row.
         height: The rows that each thread has a share of.
         steps: How many tiles of the columns' operands are in shared memory at once.
@@ -37,6 +41,8 @@ class PanelMapping:
     plane: Plane
     contractions: dict[Compute, Contracted]
     along: Span
+    streamed: dict[object, Matrix]
+    spanning: dict[Node, Matrix]
     warps: int = 1
     team: int = 4
     height: int = 2
@@ -90,6 +96,8 @@ class PanelMapping:
                 tiles[each.key(operand), padded] = self.rows * length * dtypes.itemsize(dtype)
             for key in map(each.key, each.right):
                 tiles[key, padded] = self.steps * self.columns * padded * dtypes.itemsize(key[1])
+        for load in self.spanning:
+            tiles[load] = self.steps * self.rows * self.columns * dtypes.itemsize(load.dtype)
         loads = {load for stage in self.stages for load in stage.loads}
         by_column = sum(
             self.plane.columns.meets(load.axes)
