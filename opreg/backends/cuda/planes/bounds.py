@@ -18,7 +18,7 @@ from opreg.backends.cuda.planes.panel import BlockPanel, Places, clamped
 from opreg.backends.memory import Memory
 from opreg.dim import Extent
 from opreg.ir import Node, algebra
-from opreg.ir.loops import Barrier, Block, Buffer, Loop, Statement, Store
+from opreg.ir.loops import Barrier, Block, Buffer, Statement, Store
 from opreg.ir.planes import Span
 from opreg.ir.runs import Runs, holding
 from opreg.runtime.cuda.launch import WARP
@@ -26,6 +26,7 @@ from opreg.schedules.cuda.planes.panels import PanelMapping
 
 _EMPTY, _MIXED, _FULL = (ir.const(k, "int32") for k in (0, 3, 1))  # bit 0: holds; bit 1: fails
 _SURVEYORS = 256
+_IN_FLIGHT = 32  # reads of one thread
 
 
 def _op(op: str, *operands: Node | int) -> Node:
@@ -175,9 +176,11 @@ class TileBounds:
         block = list(repeat(each, Store(own, each, ir.const(0, own.dtype))))
         greatest: dict[str, Node] = {}
         for k, (name, count, value) in enumerate(found):
-            item = ir.axis(count)
+            turn = ir.axis(ceil_div(count, threads))
+            item = clamped(index((turn, threads), self.panel.thread), count)
             update = Store(own, ir.const(k), ir.cast(value(item), own.dtype), "max")
-            block += self._shared_out(item, update)
+            few = isinstance(turn.extent, int) and turn.extent <= _IN_FLIGHT
+            block += repeat(turn, update, kind="unrolled" if few else "serial")
             reads = [ir.load(shared, [ir.const(w * len(found) + k)]) for w in range(warps)]
             greatest[name] = ir.cast(
                 functools.reduce(functools.partial(ir.apply, "max"), reads), ir.INDEX
@@ -188,13 +191,6 @@ class TileBounds:
         for axis, bound in self._settled(greatest):
             body = let(axis, bound, *body) if axis.op == "axis" else body
         return (*block, *body)
-
-    def _shared_out(self, item: Node, update: Statement) -> Block:
-        threads = self.plan.threads
-        turn = ir.axis(ceil_div(item.extent, threads))
-        place = index((turn, threads), self.panel.thread)
-        once = let(item, clamped(place, item.extent), update)
-        return (Loop(turn, ir.ZERO, algebra.from_extent(turn.extent), once),)
 
     def _findings(self) -> Iterator[tuple[str, Extent, Callable[[Node], Node]]]:
         """Yield values whose maxima over some items, and 0, give the bounds.

@@ -88,12 +88,6 @@ class Maps:
         masks = {test: test for test in self.panel.plane.mask}
         return ir.rewrite(roots, approximated, masks | (replace or {}))
 
-    def cheapened(self, epilogue: Node) -> Node:
-        """Return an epilogue that divides once for each row, if its result is a half."""
-        is_half = self.panel.plane.coarse and epilogue.dtype in dtypes.HALVES
-        rule = lambda node: approximated(node) if node.op == "div" else node
-        return ir.rewrite([epilogue], rule)[0] if is_half else epilogue
-
     def _peak(self, stage: Compute) -> Peak:
         panel, (score,) = self.panel, self._prepared([stage.value])
         score, factor = peeled(score) if panel.plane.coarse else (score, 1.0)

@@ -17,6 +17,8 @@ from opreg.ir.loops import Block, Statement, Store
 from opreg.schedules.cuda.operands import Matrix
 from opreg.schedules.cuda.planes.operands import Contracted
 
+_OPERANDS = 1  # a phase of shared memory
+
 
 class Tiles:
     """The contractions' operands. Those of the rows stay, and those of the columns pass through."""
@@ -81,7 +83,7 @@ class Tiles:
 
 def _tile(matrix: Matrix, side: int, depth: int, steps: int, tensor_cores: bool) -> Tile:
     along_depth = matrix.tiles_along_depth(tensor_cores=tensor_cores) or side % 16 != 0
-    return Tile("operand", matrix.dtype, side, depth, along_depth, steps)
+    return Tile("operand", matrix.dtype, side, depth, along_depth, steps, _OPERANDS)
 
 
 class Lines:

@@ -1,30 +1,27 @@
-"""Takes one panel through its tiles, in a pipeline, and writes its rows' results."""
+"""Takes one panel through its tiles, in a pipeline."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-
-import numpy as np
+from collections.abc import Callable, Iterable, Iterator
 
 from opreg import ir
 from opreg.backends.cuda import staging
-from opreg.backends.cuda.grids import below, call, index, let, nest, repeat, shuffle, when
+from opreg.backends.cuda.grids import below, call, index, let, shuffle, when
 from opreg.backends.cuda.planes.bounds import Position, TileBounds
 from opreg.backends.cuda.planes.contractions import InRegisters, OnTensorCores, TileContraction
 from opreg.backends.cuda.planes.maps import Maps
 from opreg.backends.cuda.planes.operands import Tiles
-from opreg.backends.cuda.planes.panel import BlockPanel, Frame, Places
+from opreg.backends.cuda.planes.panel import BlockPanel, Frame
 from opreg.ir import Node, algebra
-from opreg.ir.loops import Block, Buffer, Loop, Statement, Store, Vector
+from opreg.ir.loops import Block, Loop, Statement
 from opreg.ir.stages import Compute
-from opreg.schedules.cuda.lanes import divides
 
 
 class PanelSweep:
     """Writes the statements of one block, which has one `part` of a panel's tiles."""
 
     def __init__(self, panel: BlockPanel, part: Node) -> None:
-        self.panel, self.plan, self.part = panel, panel.plan, part
+        self.panel, self.plan = panel, panel.plan
         self.bounds = TileBounds(panel)
         self.tiles = Tiles(panel, self.bounds)
         contractions = [
@@ -128,57 +125,10 @@ class PanelSweep:
         for sink in self.sinks:
             yield from sink.started(at, step)
 
-    def results(self, outputs: Sequence[Compute]) -> Block:
-        """Store the `outputs` that the rows decide: row sinks, and their epilogues."""
-        joins, totals = self._totals()
-        for stage in totals:
-            if peak := self.maps.peak_of(stage):  # NaN where all is masked, as each weight would be
-                is_empty = ir.apply("eq", peak.greatest, ir.identity("max", peak.greatest.dtype))
-                totals[stage] = ir.select(is_empty, ir.const(np.nan, stage.dtype), totals[stage])
-        reads = {ir.load(stage, stage.axes): total for stage, total in totals.items()}
-        memory, block = self.panel.memory, list(joins)
-        for stage in outputs:
-            value = ir.load(stage, stage.axes) if stage in totals else stage.body
-            block += self._written(stage, self.maps.cheapened(value), reads, memory[stage], ir.ZERO)
-        return tuple(block)
-
-    def partial_results(self, partials: Mapping[Compute, Buffer]) -> Block:
-        """Store each row sink as this part has it."""
-        joins, totals = self._totals()
-        block = list(joins)
-        for stage, buffer in partials.items():
-            offset = algebra.flatten([self.part, ir.ZERO], (self.plan.parts, stage.size))
-            block += self._written(stage, totals[stage], {}, buffer, offset)
-        return tuple(block)
-
-    def _totals(self) -> tuple[Block, dict[Compute, Node]]:
+    def totals(self) -> tuple[Block, dict[Compute, Node]]:
+        """Return what follows the last tile, and then a thread's element of each row sink."""
         joins, totals = self.maps.end()
         return joins, totals | {sink.stage: sink.total for sink in self.sinks}
-
-    def _written(
-        self, stage: Compute, value: Node, reads: Places, buffer: Buffer, offset: Node
-    ) -> Block:
-        panel, width = self.panel, self.panel.plane.beyond(stage.axes)
-        position = index(offset, algebra.flatten(stage.axes, stage.shape))
-        places = panel.batch | panel.plane.rows.at(index(panel.first, panel.offset)) | reads
-
-        def store(more: Places) -> Store:
-            at, result = (panel.memory.at(n, places | more) for n in (position, value))
-            return Store(buffer, at, result)
-
-        if not width.axes:
-            leads = below(panel.tile.column(ir.ZERO, ir.ZERO), 1)
-            return panel.each_row(*when(ir.all_of([panel.exists, leads]), store({})))
-        sink = next(s for s in self.sinks if s.stage in (stage, *stage.sources))
-        width = sink.form.along
-        *_, piece, lane = axes = panel.axes_of(sink.results)
-        column = sink.results.column(piece, lane)
-        if divides(int(lane.extent), width.extent):
-            inside = below(sink.results.column(piece, ir.ZERO), width.extent)
-            body = when(inside, Vector(lane, (store(width.at(column)),)))
-        else:
-            body = repeat(lane, *when(below(column, width.extent), store(width.at(column))))
-        return panel.each_row(*when(panel.exists, *nest(axes[2:3], *body)))
 
 
 def _finished(contractions: Iterable[TileContraction]) -> Block:

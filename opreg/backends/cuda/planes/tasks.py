@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from opreg import ir
 from opreg.backends.cuda import grids
 from opreg.backends.cuda.grids import Grid, Local, below, ceil_div, index, let, repeat, when
+from opreg.backends.cuda.planes import results
 from opreg.backends.cuda.planes.panel import BlockPanel, assign
 from opreg.backends.cuda.planes.sweep import PanelSweep
 from opreg.backends.memory import Memory
@@ -40,7 +41,7 @@ def lower(plan: PanelMapping, memory: Memory, stored: Collection[Stage]) -> list
         m: Buffer("parts", (plan.parts * m.size,), m.dtype) for m in sinks if plan.parts > 1
     }
     body = sweep.statements() + (
-        sweep.partial_results(partials) if partials else sweep.results(outputs)
+        results.partial(sweep, part, partials) if partials else results.finished(sweep, outputs)
     )
     body = let(batch, task[0], *let(number, task[1], *body))
     launches = [Grid(grids.over_blocks(block, *body), (thread,), plan.resident)]

@@ -18,6 +18,7 @@ from opreg.schedules.cuda.planes.operands import Contracted
 PIECE = 16  # of a depth or a width, on tensor cores
 _LONGEST_RUN = 4
 _FEW_ROWS = 64
+_ALIGNMENT = 1024  # of a tile
 
 
 @attrs.frozen(eq=False)
@@ -98,14 +99,18 @@ class PanelMapping:
                 tiles[key, padded] = self.steps * self.columns * padded * dtypes.itemsize(key[1])
         for load in self.spanning:
             tiles[load] = self.steps * self.rows * self.columns * dtypes.itemsize(load.dtype)
-        loads = {load for stage in self.stages for load in stage.loads}
-        by_column = sum(
-            self.plane.columns.meets(load.axes)
-            and load.axes <= {*self.plane.batch, *self.plane.columns.axes}
-            for load in loads
-        )
-        small = 1024 + by_column * 8 * self.steps * self.columns
-        return sum(size + -size % 1024 for size in tiles.values()) + small
+        return sum(size + -size % _ALIGNMENT for size in tiles.values()) + self.small_bytes
+
+    @functools.cached_property
+    def small_bytes(self) -> int:
+        """A bound on what it needs beside tiles: for the bounds, and for values of each column."""
+        own = {*self.plane.batch, *self.plane.columns.axes}
+        loads = {
+            n for m in self.stages for n in m.loads if n.axes <= own and n.data not in self.stages
+        }
+        by_column = sum(self.plane.columns.meets(load.axes) for load in loads)
+        size = _ALIGNMENT + by_column * 8 * self.steps * self.columns
+        return size + -size % _ALIGNMENT
 
     @property
     def registers(self) -> int:
