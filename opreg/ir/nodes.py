@@ -53,7 +53,8 @@ INNER_LOOPS = ("fold", "loop", "reducer")  # which run inside an expression
 STRUCTURAL = (
     *("const", "axis", "dim", "load", "checked", "previous", "operand", "tuple", "get"),
     *("shuffle_xor", "shuffle_from", "mma", "word", "dot", "reduce", "state", *INNER_LOOPS),
-    *("part", "pair_of_float16", "pair_of_bfloat16", "rough_exp2", "rough_inverse", "saturate"),
+    *("part", "pair_of_float16", "pair_of_bfloat16", "saturate"),
+    *("rough_exp2", "rough_inverse", "rough_tanh"),
 )
 _NO_AXES: frozenset[Node] = frozenset()
 _interned: weakref.WeakValueDictionary[Any, Node] = weakref.WeakValueDictionary()

@@ -18,6 +18,7 @@ from opreg.ir.stages import Stage
 from opreg.runtime.cuda import driver
 from opreg.schedules import cuda
 from opreg.schedules.context import Scheduler
+from opreg.schedules.cuda.planes.model import GpuPlanes
 from opreg.schedules.machine import Gpu
 from opreg.schedules.steps import LANES
 from opreg.transforms import column_sums, loop_shapes
@@ -33,6 +34,10 @@ class CudaBackend(Backend):
     @functools.cached_property
     def machine(self) -> Gpu:
         return Gpu(self.target.arch or driver.default_arch())
+
+    @property
+    def planes(self) -> GpuPlanes:
+        return GpuPlanes(self.machine)
 
     def device(self) -> tuple[str, str, int]:
         arch = self.machine.arch

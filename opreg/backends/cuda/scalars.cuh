@@ -14,6 +14,7 @@
   }
 ON_FLOAT(float, rough_exp2, "ex2.approx.ftz.f32 %0, %1;", "=f")
 ON_FLOAT(float, rough_inverse, "rcp.approx.ftz.f32 %0, %1;", "=f")
+ON_FLOAT(float, rough_tanh, "tanh.approx.f32 %0, %1;", "=f")
 ON_FLOAT(float, saturate, "cvt.sat.f32.f32 %0, %1;", "=f")
 ON_PAIR(float16, "f16")
 ON_PAIR(bfloat16, "bf16")
@@ -28,6 +29,7 @@ __device__ __forceinline__ unsigned short half_of(unsigned word, int position) {
 #else
 inline float rough_exp2(float x) { return flushed(exp2f(x)); }
 inline float rough_inverse(float x) { return flushed(1 / flushed(x)); }
+inline float rough_tanh(float x) { return tanhf(x); }
 inline float saturate(float x) { return x > 1 ? 1 : x > 0 ? x : 0; }
 inline unsigned nearest_bfloat16(float x) {
   unsigned bits;

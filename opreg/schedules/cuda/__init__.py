@@ -14,6 +14,7 @@ from opreg.schedules.cuda import (
     contraction,
     factors,
     maps,
+    planes,
     recurrence,
     scans,
     scatter,
@@ -25,6 +26,7 @@ from opreg.transforms.decisions import Decisions
 __all__ = ["RULES", "prepare", "windows"]
 
 RULES = (
+    planes.plane,
     butterflies.butterflies,
     recurrence.recurrence,
     scatter.scatter,

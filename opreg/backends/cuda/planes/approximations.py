@@ -5,17 +5,16 @@ from __future__ import annotations
 import math
 
 from opreg import ir
-from opreg.backends.maths.values import Term, fma
+from opreg.backends.maths.values import Term
 from opreg.ir import Node
 from opreg.ir.planes import half_of
 
 _LOG2E = 1 / math.log(2)
-_LINEAR = 2.0**-7  # below which tanh(x) is nearer to x than the formula is
 _MODEST = 2.0**30  # constants whose product neither overflows nor vanishes
 
 
 def approximated(node: Node) -> Node:
-    """A rule for `ir.rewrite`, whose results err by far less than a half's last place."""
+    """A rule for `ir.rewrite`, whose results err by no more than rounding to a half does."""
     if node.dtype != "float32" or not node.args or node.op == "load":
         return node
     first = Term(node.args[0])
@@ -36,8 +35,7 @@ def approximated(node: Node) -> Node:
     if node.op == "sigmoid":
         return _inverse(_power(first, -_LOG2E) + 1).node
     if node.op == "tanh":
-        curve = fma(_inverse(_power(first, 2 * _LOG2E) + 1), -2, 1)
-        return curve.where(abs(first) < _LINEAR, first).node
+        return ir.apply("rough_tanh", first.node, dtype=node.dtype)
     return node
 
 
