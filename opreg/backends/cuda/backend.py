@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 from collections.abc import Iterator, Sequence
 
 import attrs
 from tvm import tirx
 
+from opreg import dtypes
 from opreg.backends.backend import Backend
 from opreg.backends.cuda import kernels
 from opreg.backends.cuda.bindings import PACK_WIDTHS
 from opreg.backends.cuda.identity import device_name
 from opreg.backends.cuda.kernels import CudaCode
 from opreg.backends.tvm.placements import found
-from opreg.ir.stages import Stage
+from opreg.ir.recurrence import holds_recurrence
+from opreg.ir.stages import Stage, Table
 from opreg.runtime.cuda import driver
 from opreg.schedules import cuda
 from opreg.schedules.context import Scheduler
@@ -51,7 +54,10 @@ class CudaBackend(Backend):
         return loop_shapes.generalise(kernel) if len(kernel.shared) == 1 else kernel
 
     def specialisation(self, kernel: Kernel) -> str:
-        return cuda.windows.table_digest(kernel)
+        """A network's steps are written out with their entries of the integer tables."""
+        tables = (x for x in kernel.inputs if isinstance(x, Table) and dtypes.is_integer(x.dtype))
+        read = tables if holds_recurrence(kernel.stages) else ()
+        return hashlib.sha256(b"".join(table.values.tobytes() for table in read)).hexdigest()
 
     def unheeded(self, s: Scheduler) -> Iterator[str]:
         for loop in found(s.tir.mod["main"].body, tirx.For):

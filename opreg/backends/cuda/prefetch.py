@@ -14,7 +14,8 @@ from opreg.ir.loops import Block, If, Loop, Statement, Store, Together, Vector
 from opreg.schedules.cuda.lanes import size, spread
 from opreg.transforms import access
 
-_REGISTERS = 64  # for the reads of one batch of steps; as many again hold those of the next
+_REGISTERS = 96  # for the reads of one batch of steps; as many again hold those of the next
+_REGISTER_FILE = 1 << 16
 _LONGEST_BATCH = 1600  # operations
 
 
@@ -27,17 +28,19 @@ class _Read:
     axes: tuple[Node, ...]
 
 
-def prefetched(step: Node, body: Block, most: int) -> Block:
+def prefetched(step: Node, body: Block, most: int, threads: int) -> Block:
     """Return a loop over `step` that reads its next batch of up to `most` steps during each.
 
-    Where reads or writes run along the steps, those of a batch move as packs.
+    Where reads or writes run along the steps, those of a batch move as packs. `threads` are
+    those that must fit on one processor.
     """
     reads = list(dict.fromkeys(_reads(body, step, loops.written(body), ir.TRUE, ())))
     words = sum(int(size(r.axes)) * max(dtypes.itemsize(r.load.dtype) // 4, 1) for r in reads)
-    if not reads or words > _REGISTERS or dim.estimate(step.extent) < 2:
+    room = min(_REGISTERS, _REGISTER_FILE // threads // 4)
+    if not reads or words > room or dim.estimate(step.extent) < 2:
         return repeat(step, *body, kind="rolled")
     operations = sum(1 for _ in ir.walk(*loops.expressions(body)))
-    most = min(most, _REGISTERS // words, _LONGEST_BATCH // operations, dim.estimate(step.extent))
+    most = min(most, room // words, _LONGEST_BATCH // operations, dim.estimate(step.extent))
     count = 1 << max(most, 1).bit_length() - 1
     batch, within = ir.axis(step.extent // count), ir.axis(count)
     coming, current = (
@@ -113,13 +116,14 @@ def _reads(
 
     for statement in block:
         nodes = ir.postorder(loops.own_expressions(statement), operands)
-        yield from (_Read(node, test, axes) for node in nodes if is_known_early(node))
+        for node in filter(is_known_early, nodes):
+            yield _Read(node, test, tuple(a for a in axes if a in node.axes | test.axes))
         if inner := _inside(statement, test, axes):
             yield from _reads(getattr(statement, "body", ()), step, written, *inner)
 
 
 def _swapped(block: Block, held: dict[_Read, Node], test: Node, axes: tuple[Node, ...]) -> Block:
-    swaps = {r.load: value for r, value in held.items() if (r.test, r.axes) == (test, axes)}
+    swaps = {r.load: value for r, value in held.items() if r.test is test and {*r.axes} <= {*axes}}
     result: list[Statement] = []
     for statement in block:
         if inner := _inside(statement, test, axes):

@@ -12,14 +12,12 @@ from opreg.backends.memory import Memory
 from opreg.ir import Node, algebra
 from opreg.ir.bounds import guarded
 from opreg.ir.loops import Barrier, Block, Statement, Store, Vector
-from opreg.ir.stages import Stage
+from opreg.ir.stages import Compute, Stage
 from opreg.runtime.cuda.launch import WARP
 from opreg.schedules.cuda import lanes
 from opreg.schedules.cuda.lanes import size, spread
 from opreg.schedules.cuda.mappings import Scanned
 from opreg.schedules.cuda.scans import running_term
-
-_AHEAD = 32  # steps, for a thread that runs a sequence alone
 
 
 def lower(plan: Scanned, memory: Memory, stored: Collection[Stage]) -> list[Grid]:
@@ -52,6 +50,9 @@ class _Scan:
 
     def _start(self) -> Node:
         return self.memory.at(ir.cast(self.scan.init, self.scan.accumulator), self._places(ir.ZERO))
+
+    def _loop(self, step: Node, body: Block) -> Block:
+        return prefetched(step, body, self.plan.ahead, self.plan.threads)
 
     def _lanes(self, *stores: Statement) -> Block:
         return (Vector(self.lane, stores),) if self.plan.lanes > 1 and stores else stores
@@ -86,11 +87,40 @@ class _Scan:
         running = Local(self.scan.name, (self.plan.lanes,), self.scan.accumulator)
         previous, count = ir.load(running, [self.lane]), ir.axis(self.along.extent)
         value = self.memory.at(self.scan.step(previous), self._places(count))
-        step = self._lanes(Store(running, self.lane, value)) + self._written(
-            count, previous, ir.TRUE
-        )
+        step = self._lanes(Store(running, self.lane, value))
         start = self._lanes(Store(running, self.lane, self._start()))
-        return when(self.active, *start, *prefetched(count, step, _AHEAD // self.plan.lanes**2))
+        if self.plan.reduces:  # every thread takes part in the shuffles
+            body = (*when(self.active, *step), *self._reduced(count, previous))
+            return (*when(self.active, *start), *self._loop(count, body))
+        step += self._written(count, previous, ir.TRUE)
+        return when(self.active, *start, *self._loop(count, step))
+
+    def _reduced(self, count: Node, value: Node) -> Block:
+        """Return one step's reduction over the states, which neighbouring threads hold."""
+        plan, here, reduction = self.plan, self._places(count), self.plan.epilogue[0]
+        assert isinstance(reduction, Compute)
+        kind, team = reduction.body.data, int(self.scan.shape[-1]) // plan.lanes
+        places = {axis: here[own] for axis, own in plan.places.items()}
+        held: dict[Stage, Node] = {self.scan: ir.cast(value, self.scan.dtype)}
+        total = Local(reduction.name, (1,), reduction.dtype)
+        add = Store(total, ir.ZERO, self.memory.at(reduction.value, places, held), kind)
+        own = tiles.pointwise([self.scan], self.memory, self.stored, here, held)
+        places = dict(
+            zip(
+                places,
+                ir.rewrite(places.values(), algebra.simplified, {self.lane: ir.ZERO}),
+                strict=True,
+            )
+        )
+        held = {reduction: ir.load(total, [ir.ZERO])}
+        later = tiles.pointwise(plan.epilogue, self.memory, self.stored, places, held)
+        leader = below(algebra.unflatten(self.thread, (0, team))[1], 1)
+        return (
+            Store(total, ir.ZERO, ir.identity(kind, total.dtype)),
+            *when(self.active, *self._lanes(add, *own)),
+            *grids.all_reduce(total, kind, self.thread, plan.threads, team, 1),
+            *when(ir.all_of([self.active, leader]), *later),
+        )
 
     def together(self) -> Block:
         """Each thread scans its lanes, each warp their totals by doubling, and then the warps."""
@@ -147,4 +177,4 @@ class _Scan:
             count, ir.apply(kind, cell(before), ir.load(own, [self.lane])), inside
         )
         start = when(self.active, Store(cells, carry, self._start()))
-        return (Store(cells, carry, neutral), *start, *prefetched(step, tuple(body), 1))
+        return (Store(cells, carry, neutral), *start, *self._loop(step, tuple(body)))

@@ -59,8 +59,9 @@ def _fits(plan: Swept, copies: int, room: int) -> bool:
     return isinstance(kept, int) and kept * each <= room
 
 
-def _in_order(steps: tuple[Node, ...], body: Block, ahead: int) -> Block:
-    body = prefetched(steps[-1], body, ahead) if steps else body
+def _in_order(plan: Swept, body: Block) -> Block:
+    steps = plan.sweep.steps
+    body = prefetched(steps[-1], body, plan.ahead, plan.threads) if steps else body
     for step in reversed(steps[:-1]):
         body = repeat(step, *body, kind="rolled")
     return body
@@ -76,7 +77,7 @@ def _by_threads(plan: Swept, memory: Memory) -> Grid:
     body = sweeps.point(sweep, _members(plan), memory, layout, Local if near else Buffer, places)
     for axis in sweep.across:
         body = repeat(axis, *body, kind="rolled")
-    body = when(below(own, size(sweep.batch)), *_in_order(sweep.steps, body, plan.ahead))
+    body = when(below(own, size(sweep.batch)), *_in_order(plan, body))
     return Grid(grids.over_blocks(tile, *body), (thread,))
 
 
@@ -114,7 +115,7 @@ def _by_blocks(plan: Swept, memory: Memory) -> Grid:
     # A team's partial results pass through shared memory, which its next turn uses again.
     work = repeat(turn, *work, *[Barrier()] * bool(shares), kind="unrolled" if few else "rolled")
     work += (Barrier(),) * (not shares)
-    return Grid(grids.over_blocks(tile, *_in_order(sweep.steps, work, plan.ahead)), (thread,))
+    return Grid(grids.over_blocks(tile, *_in_order(plan, work)), (thread,))
 
 
 def _share(fold: Node, total: Local, member: Node, team: int, exists: Node) -> Block:

@@ -146,9 +146,19 @@ class _Team:
         """Work out which part of the work of `stage` this thread has at each step."""
         work = self.teams.work[stage]
         depth = self.lanes if self.teams.along_rows else 1
-        self.step = ir.axis(grids.ceil_div(size(work), self.teams.team * depth))
-        self.start = index((self.step, self.teams.team * depth), (self.member, depth))
+        self.spare = depth - 1 if self.teams.skewed and work else 0
+        self.step = ir.axis(grids.ceil_div(size(work) + self.spare, self.teams.team * depth))
+        # The elements of the row before it that lie in the row's first pack.
+        self.skew = ir.ZERO
+        if self.spare:
+            shape = (*[axis.extent for axis in self.teams.shared], size(work))
+            first = algebra.flatten([*self.places.values(), ir.ZERO], shape)
+            self.skew = index(first, (ir.apply("floordiv", first, ir.const(depth)), -depth))
+        self.start = index(
+            (self.step, self.teams.team * depth), (self.member, depth), (self.skew, -1)
+        )
         self.inside = ir.all_of([self.active, below(self.start, size(work)) if work else ir.TRUE])
+        self.length = size(work)
         self.here = self.places | spread(index(self.start, self.along), work)
         self.packed = self.lanes > 1 and (bool(work) or not self.teams.along_rows)
 
@@ -166,7 +176,17 @@ class _Team:
         return self.memory.at(node, self.here, held)
 
     def _vector(self, *stores: Statement) -> Block:
-        return (Vector(self.lane, stores),) if self.packed and stores else stores
+        if not self.packed or not stores:
+            return stores
+        if not self.spare:
+            return (Vector(self.lane, stores),)
+
+        def within(first: Node, last: Node) -> Node:
+            return ir.all_of([ir.apply("le", ir.ZERO, first), below(last, self.length)])
+
+        whole, own = within(self.start, index(self.start, self.spare)), index(self.start, self.lane)
+        ends = repeat(self.lane, *when(within(own, own), *stores))
+        return (*when(whole, Vector(self.lane, stores)), *when(ir.apply("not", whole), *ends))
 
     def _each_step(self, stage: Defined, *body: Statement) -> Block:
         work = self.teams.work[stage]
@@ -176,7 +196,7 @@ class _Team:
         # With a bound rather than a test, the loads of several steps can be in flight at once.
         depth = self.lanes if self.teams.along_rows else 1
         stride = self.teams.team * depth
-        left = index(algebra.from_extent(size(work)), (self.member, -depth), stride - 1)
+        left = index(algebra.from_extent(size(work)), self.skew, (self.member, -depth), stride - 1)
         stop = algebra.simplified(ir.apply("floordiv", left, ir.const(stride)))
         return when(self.active, Loop(self.step, ir.ZERO, stop, body))
 

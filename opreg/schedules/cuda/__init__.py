@@ -18,12 +18,11 @@ from opreg.schedules.cuda import (
     recurrence,
     scans,
     scatter,
-    windows,
 )
 from opreg.transforms import borders, inline, routing
 from opreg.transforms.decisions import Decisions
 
-__all__ = ["RULES", "prepare", "windows"]
+__all__ = ["RULES", "prepare"]
 
 RULES = (
     planes.plane,
@@ -47,6 +46,7 @@ def prepare(outputs: Sequence[Stage], decisions: Decisions) -> list[Stage]:
     """Put stages in the forms that the rules are fastest on."""
     steps: dict[str, Callable[[Sequence[Stage]], list[Stage]]] = {
         "inline_light_maps": lambda outputs: inline.inline_light_maps(outputs, decisions),
+        "carry_states": scans.carry_states,
         "group_rows": lambda outputs: routing.group_rows(outputs, decisions, _block_rows),
         "mask_operands": borders.mask_operands,
         "store_halves": factors.store_halves,

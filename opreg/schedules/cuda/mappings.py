@@ -27,6 +27,7 @@ class Teams:
             of one point. Otherwise they take neighbouring points.
         registers: The stages with work whose elements stay with the threads that made them.
         copies: How many runs of `lanes` points a thread takes, `pitch` points apart.
+        skewed: Whether rows are not whole packs, so that each starts its packs where memory does.
         rounds: The axis along which a team takes several points in turn. The stages that have no
             `work` then hold its totals over those, of a stage that has.
         resident: The blocks that should share a processor, if that matters.
@@ -43,6 +44,7 @@ class Teams:
     copies: int = 1
     pitch: int = 0
     rounds: Node | None = None
+    skewed: bool = False
     resident: int = 0
 
 
@@ -54,6 +56,8 @@ class Scanned:
         places: The epilogue's axes in terms of the scan's, at which it `exists`.
         team: The threads that share a sequence, each taking `lanes` steps at a time. A thread that
             has one to itself takes `lanes` neighbouring sequences instead.
+        ahead: The most steps whose inputs are read together, before they are needed.
+        reduces: Whether the epilogue starts with a reduction over the scan's last axis.
     """
 
     scan: Scan
@@ -63,6 +67,8 @@ class Scanned:
     threads: int
     team: int
     lanes: int
+    ahead: int = 1
+    reduces: bool = False
 
     @property
     def stages(self) -> tuple[Defined, ...]:
@@ -84,18 +90,17 @@ class Transposed:
 
 @attrs.frozen(eq=False)
 class Windowed:
-    """Bands of `rows` values of the axis `row`, whose `taps` read a copy in shared memory.
+    """A source, and a map that gathers from it, for `rows` points of `shared` at a time.
 
-    A row reads its source from the place `first` to `last`; a band, at most `length` elements.
+    The source lies in shared memory, and is made `lanes` elements at a time. Before that,
+    its reads in `copied`, whose rows start anywhere in a pack, are brought there too.
     """
 
     stages: tuple[Defined, ...]
-    taps: tuple[Node, ...]
-    row: Node
+    shared: tuple[Node, ...]
     rows: int
-    first: Node
-    last: Node
-    length: int
+    lanes: int
+    copied: tuple[Node, ...]
     threads: int
 
 

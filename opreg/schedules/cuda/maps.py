@@ -10,7 +10,7 @@ from opreg.ir.stages import Defined
 from opreg.runtime.cuda.launch import WARP
 from opreg.schedules import classes
 from opreg.schedules.context import Scheduler
-from opreg.schedules.cuda import lanes, rewrites, teams, windows
+from opreg.schedules.cuda import lanes, teams, windows
 from opreg.schedules.cuda.mappings import Teams, Transposed
 from opreg.transforms import access
 from opreg.transforms.loop_shapes import is_elementwise
@@ -93,8 +93,7 @@ def turned(s: Scheduler, members: Sequence[Defined]) -> Teams | Transposed | Non
 def tiled(s: Scheduler) -> str:
     """A thread or a team to each point; a resampling stages its source in shared memory."""
     name = classes.name_of(s, lambda m: teams.runs_along_rows(m, m.axes))
-    if name == "gather" and (windowed := windows.plan(s, kernel := rewrites.recompute(s.kernel))):
-        s.kernel = kernel
+    if name == "gather" and (windowed := windows.plan(s)):
         s.launches.append(windowed)
     else:
         teams.distribute(s)

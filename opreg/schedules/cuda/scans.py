@@ -5,9 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
+import attrs
+
 from opreg import dtypes, ir
-from opreg.ir import Node, algebra
-from opreg.ir.stages import Compute, Defined, Scan
+from opreg.ir import Node, algebra, stages
+from opreg.ir.stages import Compute, Defined, Scan, Stage
 from opreg.runtime.cuda.launch import WARP
 from opreg.schedules.context import Scheduler
 from opreg.schedules.cuda import lanes, rewrites, teams
@@ -15,6 +17,7 @@ from opreg.schedules.cuda.mappings import Scanned
 
 _ROW_CHUNK = 4096
 _COLUMN_CHUNK = 128
+_STATES = (2, 4, 8, 16, 32, 64, 128)  # which the threads of a warp can hold
 _STEPS = 8  # of a row, that a thread takes between two rounds of shuffles
 _ENOUGH_COLUMNS = 4096  # each reads far ahead, which is cheaper than reading all twice
 
@@ -33,6 +36,27 @@ def scan(s: Scheduler) -> None:
             others = list(itertools.takewhile(lambda m: not isinstance(m, Scan), pending))
             teams.in_turn(s, others)
             pending = pending[len(others) :]
+
+
+def carry_states(outputs: Sequence[Stage]) -> list[Stage]:
+    """Let a scan share a kernel with its one reader, if that reduces over a few states."""
+    readers = stages.readers(stages.in_order(outputs))
+    moved: dict[Stage, Stage] = {}
+    for old in stages.in_order(outputs):
+        stage = moved[old] = old.reading(moved)
+        alone = old not in outputs and len(readers[old]) == 1
+        if isinstance(old, Scan) and alone and _reduces_states(readers[old][0], old):
+            moved[old] = attrs.evolve(stage, carried=True)  # type: ignore[call-arg]
+    return [moved[output] for output in outputs]
+
+
+def _reduces_states(stage: Stage, scan: Scan) -> bool:
+    if not isinstance(stage, Compute) or len(stage.inner_axes) != 1 or stage.has_inner_loops:
+        return False
+    axes, reads = (*stage.axes, *stage.inner_axes), [n for n in stage.loads if n.data is scan]
+    if tuple(axis.extent for axis in axes) != scan.shape or scan.along == len(axes) - 1:
+        return False
+    return scan.shape[-1] in _STATES and bool(reads) and all(n.args[1:] == axes for n in reads)
 
 
 def running_term(scan: Scan) -> tuple[str, Node] | None:
@@ -55,7 +79,7 @@ def _split(s: Scheduler, stage: Defined) -> list[Defined]:
     length = _ROW_CHUNK if in_rows else _COLUMN_CHUNK
     enough = s.machine.resident_threads // 512 if in_rows else _ENOUGH_COLUMNS
     few = isinstance(lanes.size(others), int) and lanes.count(others) < enough
-    if not running or not few or lanes.count([along], 1 << 20) < 4 * length:
+    if not running or stage.carried or not few or lanes.count([along], 1 << 20) < 4 * length:
         return [stage]
     totals, carries, runs = rewrites.split_scan(stage, *running, length)
     k = stage.along
@@ -69,6 +93,13 @@ def _split(s: Scheduler, stage: Defined) -> list[Defined]:
 
 
 def _scanned(s: Scheduler, scan: Scan, later: Sequence[Defined]) -> Scanned:
+    if later and _reduces_states(total := later[0], scan):
+        after, places, _ = _epilogue(total, later[1:])
+        own = dict(zip((*total.axes, *total.inner_axes), scan.axes, strict=True))
+        places = own | {axis: own[place] for axis, place in places.items()}
+        width = min(int(scan.shape[-1]), 4)
+        plan = _alone(s, scan, (total, *after), places, ir.TRUE, width)
+        return attrs.evolve(plan, reduces=True)
     epilogue, places, exists = _epilogue(scan, later)
     along = scan.axes[scan.along]
     others = [axis for axis in scan.axes if axis is not along]
@@ -82,8 +113,23 @@ def _scanned(s: Scheduler, scan: Scan, later: Sequence[Defined]) -> Scanned:
     width = 1
     if count >= s.machine.resident_threads and along is not scan.axes[-1]:
         width = teams.lanes_for(s, {scan: (along,)}, others, along_rows=False)[0]
-    threads = teams.block_size(s) if count >= s.machine.resident_threads else 2 * WARP
-    return Scanned(scan, epilogue, places, exists, threads, 1, width)
+    return _alone(s, scan, epilogue, places, exists, width)
+
+
+def _alone(
+    s: Scheduler,
+    scan: Scan,
+    epilogue: tuple[Defined, ...],
+    places: dict[Node, Node],
+    exists: Node,
+    width: int,
+) -> Scanned:
+    """The fewer the threads, the further each must read ahead to keep memory busy."""
+    count = lanes.count(a for a in scan.axes if a is not scan.axes[scan.along]) // width
+    plenty = count >= s.machine.resident_threads
+    ahead = s.knob("ahead", [1, 2, 4, 8, 16, 32], 8 // min(width, 4) if plenty else 32)
+    threads = teams.block_size(s) if plenty else 2 * WARP
+    return Scanned(scan, epilogue, places, exists, threads, 1, width, ahead)
 
 
 def _joins_runs(stage: Defined, scan: Scan) -> bool:
@@ -96,11 +142,11 @@ def _joins_runs(stage: Defined, scan: Scan) -> bool:
 
 
 def _epilogue(
-    scan: Scan, later: Sequence[Defined]
+    scan: Defined, later: Sequence[Defined]
 ) -> tuple[tuple[Defined, ...], dict[Node, Node], Node]:
     """Return the stages that can follow each element, their axes there, and whether they exist."""
     indices, shape, exists = list(scan.axes), scan.shape, ir.TRUE
-    if later and _joins_runs(later[0], scan):
+    if later and isinstance(scan, Scan) and _joins_runs(later[0], scan):
         k, shape = scan.along - 1, later[0].shape
         indices[k : k + 2] = [algebra.flatten(indices[k : k + 2], scan.shape[k : k + 2])]
         exists = algebra.simplified(ir.apply("lt", indices[k], algebra.from_extent(shape[k])))

@@ -27,6 +27,7 @@ _LARGEST_TEAM = 1024
 _SMALLEST_TEAM = 8  # of those that share a long enough row; its packs fill a cache line
 _ROW_BYTES = 64  # what a thread reads of a row, so that its loads outweigh its shuffles
 _MOST_CHANNELS = 16
+_SHORTEST_SKEWED = 2048  # in a shorter row, most warps would meet one of its ragged ends
 _ROW_CHUNK = 16384
 _COLUMN_CHUNK = 256
 
@@ -80,6 +81,8 @@ def choose(
     if not work[heaviest]:
         alone = Teams(tuple(members), tuple(shared), work, threads, 1, width, along_rows)
         return _coarsened(s, alone, itemsize)
+    skewed = width == 1 and along_rows and most == _HELD and _may_skew(s, work, shared)
+    width = VECTOR_BYTES // itemsize if skewed else width
     if along_rows:
         packs, each = (
             depth / width,
@@ -106,7 +109,28 @@ def choose(
     partials = sum(map(is_reduction, members)) * threads * 8  # bytes for each lane, at most
     while not along_rows and width > 1 and partials * width > s.machine.shared_bytes:
         width //= 2
-    return Teams(tuple(members), tuple(shared), work, threads, team, width, along_rows)
+    return Teams(
+        tuple(members), tuple(shared), work, threads, team, width, along_rows, skewed=skewed
+    )
+
+
+def _may_skew(s: Scheduler, work: dict[Defined, tuple[Node, ...]], shared: Sequence[Node]) -> bool:
+    """Say whether long rows lie end to end in all that is read and written, however long each."""
+    rows = {stage: axes for stage, axes in work.items() if axes}
+    for stage, axes in rows.items():
+        own = (*shared, *axes)
+        place = algebra.flatten(own, tuple(axis.extent for axis in own))
+        loads = [n for n in stage.loads if n.data not in work and axes[-1] in n.axes]
+        loads = [n for n in loads if not shared or not n.axes.isdisjoint(shared)]  # not a weight
+        if len(axes) > 1 or stage.axes not in (own, tuple(shared)) or stage.has_inner_loops:
+            return False
+        if any(access.position(n) is not place or n.args[0] is not ir.TRUE for n in loads):
+            return False
+        if (stage.inner_axes and stage.axes == own) or access.is_ragged(stage):
+            return False
+    lengths = {axes[0].extent for axes in rows.values()}
+    long = len(lengths) == 1 and dim.estimate(lengths.pop(), _SHORTEST_SKEWED) >= _SHORTEST_SKEWED
+    return long and _operations(work) <= _LONGEST_COPIED // 4 and s.knob("packs", [True, False])
 
 
 def _operations(members: Iterable[Defined]) -> int:
@@ -199,6 +223,7 @@ def _held(teams: Teams, stage: Defined) -> int:
     length = lanes.size(teams.work[stage])
     if not isinstance(length, int):
         return 1 << 30
+    length += (teams.lanes - 1) * teams.skewed
     return -(-length // (teams.team * (teams.lanes if teams.along_rows else 1))) * teams.lanes
 
 

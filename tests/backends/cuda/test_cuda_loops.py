@@ -69,6 +69,21 @@ def test_a_team_shares_a_reduction_inside_a_step(emulated, rng):
     np.testing.assert_allclose(executable(a, b), expected, atol=1e-12)
 
 
+def test_states_that_are_only_summed_are_never_stored(emulated, rng):
+    @opreg.register
+    def filtered(x, rates, mix):
+        step = lambda previous, t, d, s: rates[s] * previous + x[t, d]
+        states, s = dsl.scan((*x.shape, 8), 0, lambda *_: 0, step), dsl.reduce_axis(8)
+        return dsl.compute(x.shape, lambda t, d: dsl.sum(states[t, d, s] * mix[t, s], axis=s) + 1)
+
+    x, rates, mix = rng.standard_normal((21, 35)), rng.random(8), rng.standard_normal((21, 8))
+    lags = np.subtract.outer(range(21), range(21))[..., None]
+    expected = np.einsum("tus,ud,ts->td", np.where(lags >= 0, rates ** abs(lags), 0), x, mix) + 1
+    executable = emulated(filtered, x, rates, mix)
+    np.testing.assert_allclose(executable(x, rates, mix), expected, atol=1e-12)
+    assert len(launches(executable)) == 1
+
+
 def test_one_long_reducer_is_spread_over_many_threads(emulated, rng):
     @opreg.register
     def ends(x):

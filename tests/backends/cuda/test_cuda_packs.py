@@ -80,6 +80,16 @@ def test_a_scan_writes_what_follows_it_in_the_same_launch(emulated, rng):
     assert executable.kernels[0].cuda.traffic.bytes == 2 * x.nbytes
 
 
+@pytest.mark.parametrize("shape", [(9, 2051), ("m", "n")])
+def test_long_rows_that_start_anywhere_still_move_in_packs(shape, emulated, rng):
+    x = rng.standard_normal((9, 2051)).astype("float16")
+    executable = emulated(ops.softmax, opreg.Spec(shape, "float16"))
+    weights = np.exp(x.astype("float64"))
+    np.testing.assert_allclose(executable(x), weights / weights.sum(1)[:, None], 1e-3, 1e-7)
+    traffic = executable.kernels[0].cuda.traffic
+    assert traffic.bytes > 128 * traffic.requests  # a warp's single halves come to 64
+
+
 def test_a_norms_gradient_sums_its_columns_while_it_has_the_rows(emulated, rng):
     (x, g), weight = rng.standard_normal((2, 515, 200), "float32"), rng.random(200, "float32")
     executable = emulated(opreg.backprop(ops.rms_norm.bind(eps=0.5)), x, weight, g)

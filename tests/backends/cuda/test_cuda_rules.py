@@ -137,22 +137,6 @@ def test_planes_share_their_indices_without_a_window(emulated, rng):
     np.testing.assert_allclose(result, reference(x), atol=1e-6)
 
 
-def test_a_window_is_not_reused_for_other_tables_of_the_same_range(emulated, rng):
-    x = rng.standard_normal((64, 99), "float32")
-
-    def pairs_of(rows):
-        def pairs(x):
-            row = dsl.const(rows, "int64")
-            return dsl.compute((16, 98), lambda i, j: x[row[i], j] + x[row[i] + 1, j + 1])
-
-        return opreg.register(pairs)
-
-    for rows in (np.arange(0, 64, 4), np.array([0] * 15 + [60])):
-        executable = emulated(pairs_of(rows), x, rows=2)
-        assert executable.kernels[0].knobs["window"]
-        np.testing.assert_array_equal(executable(x), x[rows, :-1] + x[rows + 1, 1:])
-
-
 def scattering(combine):
     def compute(base, index, values):
         return dsl.scatter(base, index.shape, lambda i: (index[i],), lambda i: values[i], combine)
