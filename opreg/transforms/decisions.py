@@ -83,12 +83,12 @@ class Decisions:
 
     def knobs(self, subject: Stage) -> tuple[str, dict[str, Any]]:
         """Return what follows a knob's name in the kernel ending with `subject`, and its pins."""
-        made, suffix = {decision.name for decision in self.made}, self._name("", subject)
+        suffix = self._name("", subject)
         self._counts[f":{subject.name}"] += 1
         return suffix, {
             key.removesuffix(suffix): value
             for key, value in self.chosen.items()
-            if key.endswith(suffix) and key not in made
+            if key.endswith(suffix) and all(key != decision.name for decision in self.made)
         }
 
     def _name(self, kind: str, subject: Stage) -> str:

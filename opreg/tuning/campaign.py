@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any
 
 import attrs
 
@@ -96,17 +97,15 @@ class Campaign:
 
     def _surveyed(self, places: Sequence[Place]) -> Generator[Request | None, None, list[Survey]]:
         """Return the surveys of those programs that compile."""
-        outcomes: list[Outcome] = []
+        found: list[Survey] = []
 
         def finish(outcome: Outcome) -> list[Record]:
-            outcomes.append(outcome)
+            found.extend(filter(None, [outcome.survey]))
             return []
 
-        for count, place in enumerate(places):
-            yield Request(("survey", place), finish)
-            while len(outcomes) <= count:
-                yield None
-        return [outcome.survey for outcome in outcomes if outcome.survey]
+        for place in places:
+            yield from _awaited(("survey", place), finish)
+        return found
 
     def _structures(
         self, surveys: Sequence[Survey], shares: tuple[float, float]
@@ -155,35 +154,36 @@ class Campaign:
         winners = [r for task in tasks for r in (task.unconfirmed or task.records) if r.is_final]
         if not any(record.status == "winner" and record.knobs for record in winners):
             return
-        done: list[Outcome] = []
-        broken = any(task.default and task.default.error for task in tasks)
+        place = survey.whole.place
 
         def finish(outcome: Outcome) -> list[Record]:
-            done.append(outcome)
             before, after = outcome.rival, outcome.profile
-            if before is None or after is None:
+            if before is None or after is None:  # as where a default does not work
                 return [record for task in tasks for record in task.confirm(True)]
             gain, noise = lead(*outcome.rounds)
-            records, saved = [], 0.0
+            pairs = list(zip(before.kernels, after.kernels, strict=True))
+            records, dropped = [], set()
             for task in tasks:
-                k = steps[task.subject.blank.task] or 0
-                holds = after.kernels[k].seconds < before.kernels[k].seconds and gain > 1 - noise
-                if holds or not task.unconfirmed:
-                    alike = [
-                        j for j, t in enumerate(before.kernels) if t.key == before.kernels[k].key
-                    ]
-                    changed = [j for j in alike if after.kernels[j].key != before.kernels[j].key]
-                    saved += sum(
-                        before.kernels[j].seconds - after.kernels[j].seconds for j in changed
-                    )
+                old, new = pairs[steps[task.subject.blank.task] or 0]
+                holds = new.seconds < old.seconds and gain > 1 - noise
+                if task.unconfirmed and not holds:
+                    dropped.add(old.key)
                 records += task.confirm(holds)
-            self.gains[survey.whole.place.part] = before.seconds / (before.seconds - saved)
+            kept = [old if old.key in (new.key, *dropped) else new for old, new in pairs]
+            self.gains[place.part] = before.seconds / sum(kernel.seconds for kernel in kept)
             return records
 
-        # Where a default does not work, there is nothing to compare with.
-        call = (
-            ("survey", survey.whole.place) if broken else ("confirm", survey.whole.place, winners)
-        )
-        yield Request(call, finish)
-        while not done:
-            yield None
+        yield from _awaited(("confirm", place, winners), finish)
+
+
+def _awaited(call: tuple[Any, ...], finish: Callable[[Outcome], list[Record]]) -> Requests:
+    """Yield one request, and wait until it has finished."""
+    done: list[Outcome] = []
+
+    def finished(outcome: Outcome) -> list[Record]:
+        done.append(outcome)
+        return finish(outcome)
+
+    yield Request(call, finished)
+    while not done:
+        yield None
