@@ -24,7 +24,7 @@ from opreg.tuning.job import Place
 from opreg.tuning.programs import Programs
 
 _CHECK_SHARE = 0.15  # of a workload's time, for timing it whole
-_LEAST_GAIN = 1.02
+_LEAST_GAIN = 1.05
 
 
 def winners(records: Sequence[Record], tasks: set[object], keep_default: bool) -> list[Record]:

@@ -19,6 +19,7 @@ from opreg.tuning.profiles import Profile, Timed
 from opreg.tuning.space import Values
 
 _PASSES = 4  # what a trial takes besides building the kernels that change, counted in those
+_TRIFLE = 0.1  # of the greatest stake in a group; a lesser member would only add time to build
 _FRONTIER = 8  # the best points, from which moves start
 _DETOUR = 0.3  # what a move from any but the very best counts for
 _LEAST_HOPE = 0.0005  # of the whole function's time
@@ -121,7 +122,7 @@ class Descent:
 
     def _from(self, point: Point) -> list[Move]:
         if point not in self._moves:
-            changes = self._changes(point.profile.decisions)
+            changes = self._changes(point.profile)
             self._moves[point] = [self._move(point, each) for each in changes]
         return self._moves[point]
 
@@ -129,10 +130,7 @@ class Descent:
         """Credit each of several changes with what became of its own kernels."""
         decisions = {decision.name: decision for decision in move.base.profile.decisions}
         for name, value in move.changes:
-            before, after = (
-                sum(kernel.seconds for kernel in _at_stake(each.kernels, [decisions[name]]))
-                for each in (rival, profile)
-            )
+            before, after = (_stake(each, decisions[name]) for each in (rival, profile))
             self._hints.pop((name, value), None)
             if len(move.changes) > 1 and before < 0.9 * changed:
                 self._hints[name, value] = before - after
@@ -181,20 +179,30 @@ class Descent:
         values = {**base.values, **spelt}
         return Move(base, values, sort, frozenset(spelt.items()), context, expected, doubt)
 
-    def _changes(self, decisions: Sequence[Decision]) -> Iterator[Sequence[Change]]:
+    def _changes(self, profile: Profile) -> Iterator[Sequence[Change]]:
         """Yield each change alone, and with its like: twins often gain only together."""
         groups: dict[object, list[Change]] = collections.defaultdict(list)
-        for d in decisions:
+        stakes = {d.name: _stake(profile, d) for d in profile.decisions}
+        for d in profile.decisions:
             for option in (option for option in d.options if option != d.value):
                 keys = [d.name, d.why, d.costs, _cost(d, option) < _cost(d, d.value)]
                 keys += ["hinted"] * (self._hints.get((d.name, json.dumps(option)), 0) > 0)
                 for number, key in enumerate(keys):
                     groups[d.kind, option, number, key].append((d, option))
-        yield from dict.fromkeys(map(tuple, groups.values()))
+
+        def trimmed(group: Sequence[Change]) -> tuple[Change, ...]:
+            least = _TRIFLE * max(stakes[d.name] for d, _ in group)
+            return tuple(change for change in group if stakes[change[0].name] >= least)
+
+        yield from dict.fromkeys(map(trimmed, groups.values()))
 
 
 def _cost(decision: Decision, option: Option) -> float:
     return decision.costs[decision.options.index(option)] if decision.costs else 0.0
+
+
+def _stake(profile: Profile, decision: Decision) -> float:
+    return sum(kernel.seconds for kernel in _at_stake(profile.kernels, [decision]))
 
 
 def _context(profile: Profile, changes: Iterable[tuple[str, str]]) -> frozenset[str]:

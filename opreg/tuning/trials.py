@@ -20,6 +20,7 @@ from opreg.tuning.job import Place, Survey, TuningError
 from opreg.tuning.profiles import Profile
 from opreg.tuning.programs import Programs
 from opreg.tuning.space import Declaration, Route, Values
+from opreg.tuning.verdicts import lead
 
 ROUNDS = 11
 TURN = 0.008  # seconds for each finalist in each round
@@ -28,6 +29,7 @@ DECLINED = "declined: "
 _TRIAL, _STRUCTURE_TRIAL = 0.02, 0.05
 _FINAL = 0.4  # seconds for each finalist, beyond which it gets fewer rounds
 _FEWEST_ROUNDS = 3
+_PATIENCE, _FAIR_LEAD = 3, 1.05  # such a lead gets up to so many times the rounds to show itself
 _SHORTEST_SAMPLE = 1e-4
 _CLEARLY_SLOW = 2
 _HOPELESS = 50
@@ -159,7 +161,9 @@ class Trials:
         clocks = [(k, entry.clock()) for k, entry in entries.items()]
         rounds: list[list[float]] = [[] for _ in offered]
         count = _rounds(slowest) if len(clocks) > 1 else _FEWEST_ROUNDS
-        for number in range(count):
+        for number in range(count * _PATIENCE):
+            if number and not number % count and not _is_open(rounds):
+                break
             first = number % len(clocks)
             for k, clock in clocks[first:] + clocks[:first]:
                 self._notify(2 * self._run_limit(slowest))
@@ -224,6 +228,14 @@ def _on_sound_data(attempt: Callable[[bool], D]) -> D:
         return attempt(True)
     except BoundsError as error:
         raise TuningError(f"{error}; give example arrays that the function accepts") from None
+
+
+def _is_open(rounds: Sequence[Sequence[float]]) -> bool:
+    """Say whether noise alone keeps a fair lead over the first candidate from counting."""
+    leads = [lead(rounds[0], own) for own in rounds[1:] if own]
+    brief = sum(map(sum, rounds)) < _PATIENCE * _FINAL
+    gain, noise = max(leads, default=(1, 0))
+    return brief and _FAIR_LEAD < gain <= 1 + noise
 
 
 def _rounds(slowest: float) -> int:
