@@ -115,7 +115,7 @@ def test_weights_keep_their_range_and_the_precision_of_the_result(half, result, 
     growth = np.linspace(1, 30, COLUMNS)[:, None]
     q, k, v = (x.astype(half) for x in (q * 30, k * growth, v / 2**20))  # weights pass 10^8
     arrays = q, k, v, np.zeros(1, result)
-    exe, (q, k, v) = tiled(squared_attention, *arrays), wide(q, k, v)
+    exe, (q, k, v) = tiled(squared_attention, *arrays, pack_columns=True), wide(q, k, v)
     assert "wgmma" in exe.source()
     close(exe(*arrays), (q @ k.mT) ** 2 @ v, tolerance)
 

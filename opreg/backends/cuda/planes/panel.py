@@ -20,6 +20,8 @@ from opreg.schedules.cuda.planes.panels import PanelMapping
 
 Places: TypeAlias = dict[Node, Node]
 
+_SWIZZLED_ROWS = 8
+
 
 def _stride(team: int) -> int:
     """Return how far apart a team's threads are. Shared memory is quicker for lanes in 2 x 2s."""
@@ -51,7 +53,12 @@ class Registers:
 
     def row(self, strip: Node, lower: Node) -> Node:
         high, _, low = self._digits()
-        return index((strip, int(self.thread.extent) // self.team), (high, _stride(self.team)), low)
+        row, teams = index((high, _stride(self.team)), low), int(self.thread.extent) // self.team
+        if (together := WARP // self.team) > 1:  # a warp's rows lie evenly over a swizzle's eight
+            apart = _SWIZZLED_ROWS // together
+            eight, warp, own = algebra.unflatten(row, (teams // _SWIZZLED_ROWS, apart, together))
+            row = index((eight, _SWIZZLED_ROWS), (own, apart), warp)
+        return index((strip, teams), row)
 
     def column(self, piece: Node, lane: Node) -> Node:
         return index((piece, self.team * self.run), (self._digits()[1], self.run), lane)
