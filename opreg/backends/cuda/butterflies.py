@@ -24,7 +24,7 @@ def lower(plan: Butterflies, memory: Memory, stored: Collection[Stage]) -> list[
     """Return the launches that run `plan`. Between them, the states lie in memory."""
     stage = plan.stages[0]
     assert isinstance(stage, Recurrence)
-    between = [Buffer(state.name, (size(stage.axes[1:]),), state.dtype) for state in stage.states]
+    between = [Buffer(state.name, (size(plan.axes),), state.dtype) for state in stage.states]
     return [_Network(plan, stage, memory, between, *launch).grid() for launch in plan.launches]
 
 
@@ -57,7 +57,7 @@ class _Network:
         phases: Sequence[Phase],
     ) -> None:
         self.plan, self.stage, self.memory, self.between = plan, stage, memory, between
-        self.bits, self.phases, self.total = bits, phases, size(stage.axes[1:])
+        self.bits, self.phases, self.total = bits, phases, size(plan.axes)
         self.lanes = 1 << phases[0].bits.bit_count()
         self.thread = ir.axis((1 << bits.bit_count()) // self.lanes)
         top = bits.bit_length()
@@ -128,7 +128,7 @@ class _Network:
                 yield Store(self.held[k], ir.const(lane), ir.load(live[k], [at]))
 
     def _step(self, number: int, phase: Phase) -> Together:
-        live, axes, bits = self._live(number + 1), self.stage.axes[1:], _bits(phase.bits)
+        live, axes, bits = self._live(number + 1), self.plan.axes, _bits(phase.bits)
         values = [self.plan.bodies[number].args[k] for k in live]
         found = {n: f for n in ir.walk(*values) if n.args and (f := bitwise(n, axes[-1]))}
         reads = [n for n in ir.find("load", *values) if n.data in self.stage.states]

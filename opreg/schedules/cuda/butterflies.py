@@ -27,32 +27,37 @@ _BITWISE = ("and", "or", "xor")
 
 
 def butterflies(s: Scheduler) -> None:
-    """Each thread keeps 8 or 16 elements in registers, and exchanges them every few steps."""
+    """Each thread keeps up to 16 elements in registers, and exchanges them every few steps."""
     stage, *members = s.kernel.stages
     if not isinstance(stage, Recurrence) or len(stage.axes) < 2 or not stage.own_reads:
         s.decline("it is not a recurrence over steps and elements")
-    count, length, (step, *rows, _) = stage.shape[0], stage.shape[-1], stage.axes
+    lags = [[stage.lag(read, d) for d in range(len(stage.axes) - 1)] for read in stage.own_reads]
+    along = next((d for d, lag in enumerate(lags[0]) if lag.terms), 0)
+    if any((lag - int(d == along)).terms for own in lags for d, lag in enumerate(own)):
+        s.decline("it reads other rows, or older steps")
+    step, count, length = stage.axes[along], stage.shape[along], stage.shape[-1]
+    axes = tuple(axis for axis in stage.axes if axis is not step)
     if not isinstance(count, int) or not isinstance(length, int) or length & (length - 1):
         s.decline("its steps are dynamic, or its rows are not a power of two")
     long = sum(node.reads for node in ir.walk(stage.body)) > _MOST_OPERATIONS
-    if not 0 < count <= _MOST_STEPS or long or stage.has_inner_loops or 0 in stage.reverse:
+    if not 0 < count <= _MOST_STEPS or long or stage.has_inner_loops or along in stage.reverse:
         s.decline("it is too long to write out")
-    last = [ir.const(count - 1), *[ir.ZERO] * (len(stage.axes) - 1)]
-    if not all(
-        isinstance(m, Member) and m.corner == last and m.shape[1:] == stage.shape[1:]
-        for m in members
-    ):
+    last = [ir.const(count - 1 if axis is step else 0) for axis in stage.axes]
+    shape = tuple(1 if axis is step else axis.extent for axis in stage.axes)
+    if not all(isinstance(m, Member) and (m.corner, m.shape) == (last, shape) for m in members):
         s.decline("more than its last step is wanted")
-    lags = [[stage.lag(read, d) for d in range(len(rows) + 1)] for read in stage.own_reads]
-    if any((first - 1).terms or any(lag.terms for lag in rest) for first, *rest in lags):
-        s.decline("it reads other rows, or older steps")
     bodies = [ir.rewrite([stage.body], _settled, {step: ir.const(k)})[0] for k in range(count)]
     flips = [_flipped(stage, body) for body in bodies]
-    if not any(flips) or any(bits is None or bits.bit_count() > 3 for bits in flips):
+    # The first step has nothing before it to read.
+    starts = not any(load.data in stage.states for load in ir.find("load", bodies[0]))
+    if not starts or not any(flips) or any(bits is None or bits.bit_count() > 3 for bits in flips):
         s.decline("its partners are not a few bits away")
     masks = [bits or 0 for bits in flips]
-    plenty = lanes.count(stage.axes[1:]) >= 16 * s.machine.resident_threads
-    held = s.knob("elements", [8, 16], 16 if plenty else 8).bit_length() - 1
+    # Few elements get more threads, and less code, as long as one block can still hold a row.
+    share = max(lanes.count(axes) // s.machine.resident_threads, min(length // 512, 8))
+    counts = [n for n in (4, 8, 16) if n >= 1 << max(map(int.bit_count, masks))]
+    usual = max(n for n in counts if n <= share or n == counts[0])
+    held = s.knob("elements", counts, usual).bit_length() - 1
     room = _TILE_BYTES // sum(dtypes.itemsize(state.dtype) for state in _kept(stage))
     most = min(room.bit_length() - 1, held + 9)
     if most < _SMALLEST_TILE:
@@ -64,7 +69,7 @@ def butterflies(s: Scheduler) -> None:
         (bits := _filled(part.bits, tile, everything), _phases(masks, part.steps, bits, held))
         for part in _grouped(masks, range(count), tile, _SEGMENT)
     )
-    s.launches.append(Butterflies(s.kernel.stages, tuple(bodies), launches))
+    s.launches.append(Butterflies(s.kernel.stages, axes, tuple(bodies), launches))
 
 
 def _kept(stage: Recurrence) -> list[State]:
@@ -101,7 +106,7 @@ def _flipped(stage: Recurrence, body: Node) -> int | None:
     """Return the bits in which the places that one step reads may differ from its own."""
     position, bits = stage.axes[-1], 0
     for read in (load for load in ir.find("load", body) if load.data in stage.states):
-        if (found := bitwise(read.args[-1], position)) is None or read.args[1].data < 0:
+        if (found := bitwise(read.args[-1], position)) is None:
             return None
         bits |= (int(position.extent) - 1) ^ found[0] | found[1]
     return bits if 0 <= bits < int(position.extent) else None

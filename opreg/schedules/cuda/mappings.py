@@ -215,10 +215,12 @@ class Butterflies:
     """A recurrence and its members, with the body of each step.
 
     Attributes:
+        axes: Its axes but the steps. A position counts through them.
         launches: For each, the bits in which a block's positions differ, and a thread's phases.
     """
 
     stages: tuple[Defined, ...]
+    axes: tuple[Node, ...]
     bodies: tuple[Node, ...]
     launches: tuple[tuple[int, tuple[Phase, ...]], ...]
 
