@@ -109,6 +109,8 @@ def _by_blocks(plan: Swept, memory: Memory) -> Grid:
                 total, fold.data, thread, plan.threads, plan.team, plan.width
             )
             totals[fold] = ir.load(total, [ir.ZERO])
+        # A point's own earlier steps are overwritten in place, and a shuffle orders no memory.
+        shares += [Barrier()] * any(_all_read(fold, loops.written(body)) for fold in totals)
         body, inside = loops.rewrite(body, totals), ir.all_of([inside, below(member, 1)])
     few = isinstance(turn.extent, int) and turn.extent <= _TURNS
     work = (*shares, *when(inside, *body))
@@ -116,6 +118,12 @@ def _by_blocks(plan: Swept, memory: Memory) -> Grid:
     work = repeat(turn, *work, *[Barrier()] * bool(shares), kind="unrolled" if few else "rolled")
     work += (Barrier(),) * (not shares)
     return Grid(grids.over_blocks(tile, *_in_order(plan, work)), (thread,))
+
+
+def _all_read(fold: Node, buffers: Collection[Buffer]) -> bool:
+    """Say whether the terms of `fold` all read one element of `buffers`."""
+    loads = ir.find("load", fold)
+    return any(n.data in buffers and n.args[1].axes.isdisjoint(fold.args[1:]) for n in loads)
 
 
 def _share(fold: Node, total: Local, member: Node, team: int, exists: Node) -> Block:

@@ -137,3 +137,18 @@ def test_an_experts_gradient_reads_only_its_own_rows(emulated, rng):
     np.testing.assert_array_equal(executable(x, g, expert), expected)
     (product,) = [kernel for kernel in executable.kernels if kernel.rule == "contraction"]
     assert product.cuda.traffic.bytes < 3 * (x.nbytes + g.nbytes)
+
+
+def test_a_team_has_read_a_step_before_it_is_overwritten(emulated, rng):
+    @opreg.register
+    def least_three(x):
+        k = dsl.reduce_axis(x.shape[1])
+
+        def following(found, i, t):
+            floor = dsl.where(t > 0, found[i, t - 1], -np.inf)
+            return dsl.min(dsl.where(x[i, k] > floor, x[i, k], np.inf), axis=k)
+
+        return dsl.recurrence((x.shape[0], 3), x.dtype, following)
+
+    x = rng.standard_normal((5, 64), "float32")
+    np.testing.assert_array_equal(emulated(least_three, x, team=8)(x), np.sort(x)[:, :3])
