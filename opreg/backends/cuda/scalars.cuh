@@ -29,7 +29,9 @@ __device__ __forceinline__ unsigned short half_of(unsigned word, int position) {
 #else
 inline float rough_exp2(float x) { return flushed(exp2f(x)); }
 inline float rough_inverse(float x) { return flushed(1 / flushed(x)); }
-inline float rough_tanh(float x) { return tanhf(x); }
+inline float rough_tanh(float x) {  // with no more bits than the manual promises
+  return bits_as<float>(bits_as<unsigned>(tanhf(x)) & ~0xFFFu);
+}
 inline float saturate(float x) { return x > 1 ? 1 : x > 0 ? x : 0; }
 inline unsigned nearest_bfloat16(float x) {
   unsigned bits;

@@ -19,17 +19,25 @@ float half_value(unsigned short bits, int type) {
   return type == f16 ? widened[bits] : value;
 }
 
+// The manual leaves the order and the rounding of a float sum open. Tensor cores add all of an
+// instruction's products at once and round toward zero, so no chain of multiply-adds has their bits.
 void add_dot(void* total, const Line& row, int row_type, const Line& column, int column_type) {
   auto byte = [](unsigned word, int type) { return type == s8 ? (int)(int8_t)word : (int)(uint8_t)word; };
+  double sum = 0;
   for (int k = 0; k < kWords; k++) {
     unsigned a = row.words[k], b = column.words[k];
     for (int shift = 0; shift < 32; shift += row_type <= bf16 ? 16 : 8) {
       if (row_type <= bf16)
-        *(float*)total += half_value(a >> shift, row_type) * half_value(b >> shift, column_type);
+        sum += (double)half_value(a >> shift, row_type) * half_value(b >> shift, column_type);
       else
         *(unsigned*)total += byte(a >> shift, row_type) * byte(b >> shift, column_type);
     }
   }
+  if (row_type > bf16) return;
+  sum += *(float*)total;
+  float nearest = sum;
+  bool is_beyond = std::isfinite(nearest) && std::fabs(nearest) > std::fabs(sum);
+  *(float*)total = is_beyond ? std::nextafter(nearest, 0.f) : nearest;
 }
 
 // Four neighbouring lanes hold a line between them: a word each of its first half, and of its second.
