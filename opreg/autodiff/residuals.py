@@ -11,22 +11,43 @@ from opreg.ir.stages import Compute, Defined, Stage
 _EXACT = ("load", "const", "select", "min", "max", "neg", "abs", "copysign", "cast", "detach")
 
 
-def readable(saved: Collection[Stage], gradients: Sequence[Stage]) -> set[Stage]:
+def readable(
+    saved: Collection[Stage], gradients: Sequence[Stage], *, approximates: bool = False
+) -> set[Stage]:
     """Return those of `saved` that hold no value which `gradients` also compute again.
 
     Two kernels may round a value differently, or add it up in another order. A saved `max` would
     then equal none of the recomputed terms. That cannot befall a product that is `InOrder`, or a
     map of such products, if their operands are not sums that are computed again.
+
+    A target that `approximates` those maps in some kernels gets values that are only close. They
+    serve to shift a softmax, but not in a comparison.
     """
     kept = set(saved)
     sources = lambda stage: () if stage in kept else stage.sources
     while True:
         needed = [stage for stage in ir.postorder(gradients, sources) if stage not in kept]
-        recomputed = set(filter(_rounds, needed)) - _repeatable(needed)
-        stale = {y for y in kept if not recomputed.isdisjoint(ir.postorder([y], _passed_on))}
+        rounded = set(filter(_rounds, needed))
+        stale = _holding(kept, rounded - _repeatable(needed))
+        if approximates:
+            stale |= _holding(kept & _compared(needed), rounded)
         if not stale:
             return kept
         kept -= stale
+
+
+def _holding(stages: Collection[Stage], values: set[Stage]) -> set[Stage]:
+    return {y for y in stages if not values.isdisjoint(ir.postorder([y], _passed_on))}
+
+
+def _compared(stages: Sequence[Stage]) -> set[Stage]:
+    """Return the stages whose floats `stages` test for being equal to other computed ones."""
+    tests = [
+        node
+        for node in ir.find("eq", *[root for stage in stages for root in stage.expressions])
+        if dtypes.is_float(node.args[0].dtype) and len({a for a in node.args if a.reads}) > 1
+    ]
+    return set(ir.postorder([load.data for load in ir.find("load", *tests)], _passed_on))
 
 
 def _repeatable(order: Sequence[Stage]) -> set[Stage]:

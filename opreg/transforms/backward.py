@@ -38,7 +38,7 @@ def operands_read(
         results = replayed(forward.outputs, swaps(forward.inputs, graph.inputs[:count]))
     both = flatten(attrs.evolve(graph, outputs=(*results, *graph.outputs)), target, None)[0]
     outputs, gradients = both[: len(results)], both[len(results) :]
-    saved = readable(outputs, gradients)
+    saved = readable(outputs, gradients, approximates=target.kind == "cuda")
     usable = [*range(count), *[k for k, y in enumerate(outputs, count) if y in saved]]
     graph = backward(forward, target, usable, wanted, given)
     read = _inputs_read(graph, target)
