@@ -59,7 +59,7 @@ def compile(
     choices, pinned = Choices(logs=records.named(logs)), pins_of(fn, decisions)
     if pinned or not isinstance(fn, Recallable) or not all(map(optree.tree_is_leaf, specs)):
         options = Options(choices=choices, decisions=pinned)
-        return pins.heeded(pinned, compile_with(fn, specs, chosen, options))
+        return pins.heeded(pinned, compile_with(fn, specs, chosen, options), decisions or ())
     tiers = library.tiers(choices.logs or ())
     options = Options(choices=attrs.evolve(choices, tiers=tiers))
     flat = described(fn, specs)[1]

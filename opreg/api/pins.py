@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import json
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeAlias
 
-from opreg.errors import AttrError, suggestion
+import numpy as np
+
+from opreg.errors import AttrError, ScheduleError, suggestion
+from opreg.runtime.decision import Decision
 from opreg.runtime.executable import Executable
 
 Pins: TypeAlias = "Mapping[str, Any] | None"
@@ -21,7 +24,8 @@ def checked(decisions: Pins) -> dict[str, Any]:
         return {}
     try:
         if isinstance(decisions, Mapping) and all(isinstance(key, str) for key in decisions):
-            return dict(json.loads(json.dumps(dict(decisions), allow_nan=False)))
+            plain = {k: v.item() if isinstance(v, np.generic) else v for k, v in decisions.items()}
+            return dict(json.loads(json.dumps(plain, allow_nan=False)))
     except (TypeError, ValueError):
         pass
     raise AttrError(
@@ -29,26 +33,53 @@ def checked(decisions: Pins) -> dict[str, Any]:
     )
 
 
-def heeded(pins: Mapping[str, Any], executable: Executable) -> Executable:
-    """Return `executable`, with a warning if some of `pins` name nothing that it has.
+def misfits(pins: Mapping[str, Any], made: Iterable[Decision]) -> dict[str, str]:
+    """Return the pins whose decisions were made but could not take their values, and why."""
+    return {
+        d.name: f"takes one of {d.options}; got {pins[d.name]!r}"
+        for d in made
+        if d.name in pins and (d.source, d.value) != ("chosen", pins[d.name])
+    }
 
-    One decision may leave another moot, so a pin counts as long as its stage is known.
+
+def strays(pins: Mapping[str, Any], executable: Executable) -> dict[str, str]:
+    """Return the pins that name nothing that `executable` has, and why.
+
+    One decision may leave another moot, so a pin counts as long as its stage and value are known.
     """
-    made = executable.decisions
-    known = {stage for decision in made for stage in decision.stages}
-    known.update(stage for kernel in executable.kernels for stage in kernel.stages)
+    made, found = executable.decisions, {}
+    stored = {stage for kernel in executable.kernels for stage in kernel.stages}
+    known = stored.union(*[decision.stages for decision in made])
     for key, value in pins.items():
         kind, _, stage = key.partition(":")
         options = [option for d in made if d.kind == kind for option in d.options]
-        if kind == _OF_PAIRS or (stage.partition("#")[0] in known and options):
+        if kind == _OF_PAIRS or any(key == d.name for d in made):
             continue
-        if not stage and options and value not in options:
-            why = f"no such decision takes {value!r}{suggestion(str(value), map(str, options))}"
-        elif not any(key in (d.name, d.kind) for d in made):
+        if (kind, value) == ("inline", "inlined") and stage in stored:
+            found[key] = "names a stage that must be stored, as a result or a reduction must"
+        elif not options or (stage and stage.partition("#")[0] not in known):
             names = [name for d in made for name in (d.name, d.kind)]
-            why = f"there is no such decision{suggestion(key, names)}"
-        else:
-            continue
-        message = f"{executable.program.name}: {key!r} is pinned to no effect: {why}"
-        warnings.warn(message, stacklevel=3)
+            found[key] = f"names no decision{suggestion(key, names)}"
+        elif value not in options:
+            found[key] = f"cannot take {value!r}{suggestion(str(value), map(str, options))}"
+    return found
+
+
+def warn(program: str, reasons: Mapping[str, str]) -> None:
+    """Say that these pins have no effect."""
+    for key, why in reasons.items():
+        warnings.warn(f"{program}: the pin {key!r} has no effect: it {why}", stacklevel=3)
+
+
+def heeded(pins: Mapping[str, Any], executable: Executable, own: Collection[str]) -> Executable:
+    """Return `executable`, with a warning for each idle pin.
+
+    The pins `own` were given for this very program, so a wrong value among them is an error,
+    unless a record may have changed the options.
+    """
+    name, unfit = executable.program.name, misfits(pins, executable.decisions)
+    if all(decision.source != "tuned" for decision in executable.decisions):
+        for key in filter(own.__contains__, unfit):
+            raise ScheduleError(f"{name}: {key!r} {unfit[key]}")
+    warn(name, unfit | strays(pins, executable))
     return executable

@@ -187,6 +187,7 @@ class Signatures:
                 return built(graph, nesting, target, attrs.evolve(options, strides=strides))
 
         executable = variant(())
+        pins.warn(graph.name, pins.misfits(self.decisions, executable.decisions))
         if platform_of(target).native:
             # Where lengths change, strides may change with them, and are not worth following.
             executable.variants = Variants(variant, 2 if _is_dynamic(executable.inputs) else 8)
@@ -281,7 +282,9 @@ class Signatures:
             return found
         graph = trace(shapes, plan)
         lengths.note(shapes)
-        return pins.heeded(self.decisions, self.build(graph, target, structure))
+        executable = self.build(graph, target, structure)
+        pins.warn(graph.name, pins.strays(self.decisions, executable))
+        return executable
 
     def learn(self, key: Any, executable: Executable, inputs: Sequence[Any]) -> None:
         """Remember under `key` the quick way to repeat a call on `inputs`, if there is one."""

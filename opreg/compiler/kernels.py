@@ -65,7 +65,8 @@ def decided(kernel: Kernel, target: Target, choices: Choices, decisions: Decisio
     compiled = compile_kernel(
         kernel, target, attrs.evolve(choices, knobs={**choices.knobs, **pins})
     )
-    if pins and pins.keys().isdisjoint(compiled.knobs):  # moot decisions must not hide a record
+    taken = {name for name, knob in compiled.knobs.items() if knob.source == "chosen"}
+    if pins and taken.isdisjoint(pins):  # idle pins must not hide a record
         compiled = compile_kernel(kernel, target, choices)
     if general or (free and len(compiled.declined) < len(rules) - 1):
         decisions.choose("rule", last, options, options[0], compiled.rule, beside=kernel.stages)
@@ -73,8 +74,6 @@ def decided(kernel: Kernel, target: Target, choices: Choices, decisions: Decisio
         if knob.source == "tuned" or name in pins:
             spelt = tuple(map(json.loads, spellings(knob.options)))
             value, key = spelt[knob.options.index(knob.value)], name + suffix
-            if knob.source == "default":
-                raise ScheduleError(f"the knob {key!r} takes one of {spelt}; got {pins[name]!r}")
             decisions.settings.append(Decision(key, spelt, value, knob.source))
     return compiled
 

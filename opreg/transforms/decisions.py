@@ -6,7 +6,6 @@ import collections
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from opreg.errors import ScheduleError
 from opreg.ir.stages import Stage
 from opreg.runtime import bound
 from opreg.runtime.decision import Decision, Option
@@ -33,6 +32,7 @@ class Decisions:
 
     `chosen` has a user's pins, which override `tuned` values, which override defaults. A key is one
     decision's name, or a kind, which stands for all of that kind that have the value as an option.
+    A value that is no option is passed over, since it may be meant for another program.
     """
 
     def __init__(
@@ -69,10 +69,6 @@ class Decisions:
         assert default in options
         name = self._name(kind, subject)
         self._counts[f"{kind}:{subject.name}"] += 1
-        if name in self.chosen and self.chosen[name] not in options:
-            raise ScheduleError(
-                f"the decision {name!r} takes one of {tuple(options)}; got {self.chosen[name]!r}"
-            )
         offered = (pair for pair in self._wanted(kind, name) if pair[0] in options)
         wanted, source = next(offered, (default, "default"))
         value = options[options.index(wanted)]

@@ -81,9 +81,11 @@ class Survey:
     Attributes:
         free: Whether it has any decision to search.
         trains: Whether it is a gradient, and so has a pair.
+        idle: The pins that have no effect on it, and why.
     """
 
     whole: Subject
     kernels: tuple[Subject, ...]
     free: bool
     trains: bool = False
+    idle: Mapping[str, str] = attrs.Factory(dict)

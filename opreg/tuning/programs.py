@@ -16,6 +16,7 @@ import optree
 from opreg import dim, dtypes
 from opreg.api import signatures
 from opreg.api.differentiate import differentiated
+from opreg.api.pins import misfits, strays
 from opreg.compiler import pipeline
 from opreg.compiler.options import Choices, Options
 from opreg.errors import OpregError, ShapeError, blaming
@@ -93,9 +94,9 @@ class Programs:
         blank = functions.blank(self.opened(place), target, STRUCTURE, pins)
         kernels = tuple(self.workload(place).subjects)
         trains = place.part == "call" and self._forward is not None
-        return Survey(
-            Subject(blank, place), kernels, free and bool(self.compiled(place).kernels), trains
-        )
+        compiled = self.compiled(place)
+        idle = misfits(pins, compiled.decisions) | ({} if trains else strays(pins, compiled))
+        return Survey(Subject(blank, place), kernels, free and bool(compiled.kernels), trains, idle)
 
     def opened(self, place: Place) -> list[Stage]:
         """Return the stages by which a compile, or a call under autograd, looks for its record."""

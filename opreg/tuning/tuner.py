@@ -13,6 +13,7 @@ from typing import Any
 import optree
 
 from opreg import records
+from opreg.api import pins
 from opreg.api.dispatch import name_of, pins_of
 from opreg.api.pins import Pins
 from opreg.errors import AttrError, blaming
@@ -85,6 +86,7 @@ def search(
     others, path = records.named(logs), _writable(log)
     with blaming(name_of(job.fn)):
         with pools.here(job) if ray is None else pools.cluster(job, ray) as stations:
+            pins.warn(name_of(job.fn), stations[0].survey.idle)
             files.append(path, [])
             session = Session(stations, path, others, budget, int(seed))
             with shown(progress) as show:

@@ -27,8 +27,7 @@ def test_a_name_beats_a_kind_which_beats_the_default():
     values = [decisions.choose("tile", x, options, 2) for options in [(2, 4, 8)] * 2 + [(2, 4)]]
     assert values == [8, 4, 2]
     assert list(map(str, decisions.made))[1:] == ["tile:x#2 = 4 (chosen)", "tile:x#3 = 2 (default)"]
-    with pytest.raises(ScheduleError, match="'tile:x' takes one of"):
-        Decisions({"tile:x": 3}).choose("tile", x, (2, 4), 2)
+    assert Decisions({"tile:x": 3}).choose("tile", x, (2, 4), 2) == 2
 
 
 def test_a_decision_is_explained_from_the_cache_too(compiles):
@@ -98,6 +97,33 @@ def test_a_pin_that_cannot_be_heeded_is_an_error_or_a_warning():
         opreg.compile(glow, spec, decisions={"inline:brihgt": "stored"})
     with pytest.warns(UserWarning, match="did you mean 'stored'"):
         opreg.compile(glow, spec, decisions={"inline": "store"})
+    with pytest.warns(UserWarning, match="'inline:lit' has no effect.* must be stored"):
+        opreg.compile(glow, spec, decisions={"inline:lit": "inlined"})
+    with pytest.warns(UserWarning, match="cannot take 'store'"):
+        opreg.compile(glow, spec, decisions={"inline:lit": "store"})
+    exe = opreg.compile(glow, spec, decisions={"vectors:lit": np.int64(2)})
+    assert exe.kernels[-1].knobs["vectors"] == 2
+
+
+def test_tuning_warns_of_an_idle_pin(tmp_path):
+    pytest.importorskip("optuna")
+    more = {"trials": 1, "log": tmp_path / "log", "progress": False}
+    with pytest.warns(UserWarning, match="did you mean 'inline:bright'"):
+        opreg.tune(glow, Spec((20, 70, 3)), decisions={"inline:brihgt": "stored"}, **more)
+
+
+def test_a_pasted_block_does_not_stop_a_backward_pass_that_has_other_options(rng):
+    torch = pytest.importorskip("torch")
+    attend = lambda q, k, v: ops.softmax(q @ k.mT, axis=-1) @ v
+    drawn = [rng.standard_normal((2, n, 16), "float32") / 4 for n in (70, 130, 130)]
+    q, k, v = operands = [torch.tensor(x, requires_grad=True) for x in drawn]
+    pinned = opreg.jit(attend, decisions={"plane": "tiled", "rows:peak": "rescaled"})
+    total = pinned(q, k, v).sum()
+    with pytest.warns(UserWarning, match="'rows:peak' has no effect"):
+        got = torch.autograd.grad(total, operands)
+    expected = torch.autograd.grad(((q @ k.mT).softmax(-1) @ v).sum(), operands)
+    for a, b in zip(got, expected, strict=True):
+        assert_allclose(a, b, atol=1e-5)
 
 
 def test_a_look_up_is_stored_for_a_stencil_and_its_table_lies_along_the_place_from_data(rng):

@@ -12,6 +12,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from opreg import dtypes
+from opreg.api import pins
 from opreg.api.generic import Generic, Sizes, spec_at
 from opreg.api.lengths import Lengths, Shapes
 from opreg.api.signatures import Signatures
@@ -317,11 +318,12 @@ class Function:
         if self.floats:
             # An error is for the backward pass to raise, if there is one.
             with contextlib.suppress(OpregError), compiling():
-                pins, opened = self.known.decisions, flatten(self.graph, self.target, None)[0]
+                pinned, opened = self.known.decisions, flatten(self.graph, self.target, None)[0]
                 tiers = library.tiers(self.known.logs)
-                tuned = functions.tuned(opened, self.target, RESIDUALS, pins, tiers)[0]
-                decisions = Decisions(pins, tuned)
+                tuned = functions.tuned(opened, self.target, RESIDUALS, pinned, tiers)[0]
+                decisions = Decisions(pinned, tuned)
                 plan = plan_saving(self.graph, self.target, wanted, self.floats, decisions)
+                pins.warn(self.graph.name, pins.misfits(pinned, decisions.made))
                 return plan, decisions.made
         return None, []
 
