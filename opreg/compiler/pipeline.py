@@ -71,6 +71,8 @@ def build(
         if not newly:
             break
         declined |= newly
+    if record and (stale := decisions.passed_over()):
+        record += f", but the function has no such choice as {', '.join(stale)}"
     program = linker.program(requirements)
     reports, drawing = tuple(estimated(linker)), functools.partial(draw, graph)
     more: dict[str, Any] = {"decisions": (*decisions.made, *decisions.settings), "record": record}

@@ -87,6 +87,14 @@ class Decisions:
             if key.endswith(suffix) and all(key != decision.name for decision in self.made)
         }
 
+    def passed_over(self) -> list[str]:
+        """Return each tuned `name=value` that no decision so far has offered."""
+        return [
+            f"{key}={value!r}"
+            for key, value in self.tuned.items()
+            if not any(key in (d.name, d.kind) and value in d.options for d in self.made)
+        ]
+
     def _name(self, kind: str, subject: Stage) -> str:
         name = f"{kind}:{subject.name}"
         return f"{name}#{self._counts[name] + 1}" if self._counts[name] else name

@@ -44,6 +44,9 @@ def test_a_bad_structure_is_mended_resumed_and_used(tmp_path, rng):
     assert "distant shapes" in opreg.compile(smear, Spec((80, 16)), logs=log).record
     pinned = opreg.compile(smear, X, logs=log, decisions={"inline:dear": "inlined"})
     assert value_of(pinned, "inline:dear") == ("inlined", "chosen") and "pins" in pinned.record
+    assert "no such choice" not in near.record
+    log.write_text(log.read_text().replace('"stored"', '"kept"'))
+    assert "no such choice as inline:dear='kept'" in opreg.compile(smear, X, logs=log).record
 
 
 def test_a_wrong_structure_costs_a_trial_and_pins_are_left_alone(tmp_path, monkeypatch):
