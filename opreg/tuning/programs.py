@@ -95,7 +95,9 @@ class Programs:
         kernels = tuple(self.workload(place).subjects)
         trains = place.part == "call" and self._forward is not None
         compiled = self.compiled(place)
-        idle = misfits(pins, compiled.decisions) | ({} if trains else strays(pins, compiled))
+        # A whole kind may turn up later in the search, and a name in one of a gradient's passes.
+        named = {key: value for key, value in pins.items() if ":" in key and not trains}
+        idle = misfits(pins, compiled.decisions) | strays(named, compiled)
         return Survey(Subject(blank, place), kernels, free and bool(compiled.kernels), trains, idle)
 
     def opened(self, place: Place) -> list[Stage]:
