@@ -14,6 +14,8 @@ from opreg.ir.stages import Stage
 from opreg.schedules.cuda.lanes import size, spread
 from opreg.schedules.cuda.mappings import Transposed
 
+_ROTATIONS = 8  # packs in one row of banks
+
 
 def lower(plan: Transposed, memory: Memory, stored: Collection[Stage]) -> list[Grid]:
     """Return the launch that runs `plan`."""
@@ -25,6 +27,8 @@ def lower(plan: Transposed, memory: Memory, stored: Collection[Stage]) -> list[G
     step, lane = ir.axis(grids.ceil_div(rows * columns, plan.threads * width)), ir.axis(width)
     corner, first = spread(tile, [*others, down, across]), index((step, plan.threads), thread)
     pitch = columns if width > 1 else columns | 1
+    # A warp reads no more of a column than its packs have different rotations.
+    run = _ROTATIONS * width if width > 1 and rows % (_ROTATIONS * width) == 0 else rows
     staged = {n: Shared(f"{n.data.name}_tile", (rows * pitch,), n.dtype) for n in plan.loads}
 
     def slot(r: Node, c: Node) -> Node:
@@ -36,8 +40,10 @@ def lower(plan: Transposed, memory: Memory, stored: Collection[Stage]) -> list[G
 
     def phase(filling: bool) -> Block:
         count = index((first, width), lane if width > 1 else 0)
-        outer, inner = algebra.unflatten(count, (columns, rows) if filling else (rows, columns))
-        r, c = (inner, outer) if filling else (outer, inner)
+        r, c = algebra.unflatten(count, (rows, columns))
+        if filling:
+            panel, c, r = algebra.unflatten(count, (rows // run, columns, run))
+            r = index((panel, run), r)
         at = {
             plan.row: index((corner[down], rows), r),
             plan.column: index((corner[across], columns), c),
