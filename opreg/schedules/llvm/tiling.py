@@ -66,7 +66,8 @@ def chosen_axis(s: Scheduler, stage: Defined, without: Collection[Node] = ()) ->
     prices, axes = _axis_prices(s, stage, without), (*stage.axes, *stage.inner_axes)
     ranked = sorted(prices, key=prices.__getitem__)
     rivals = [axes.index(axis) for axis in ranked if prices[axis] <= _RIVAL * prices[ranked[0]]]
-    if len(rivals) < 2 or stages.work(stage) * 8 < max(map(stages.work, s.kernel.stages)):
+    slight = stages.work(stage) * 8 < max(map(stages.work, s.kernel.stages))
+    if len(rivals) < 2 or slight or access.is_ragged(stage):  # whose loops must keep their order
         return next(iter(ranked), None)
     return axes[s.knob(f"axis{s.kernel.stages.index(stage)}", rivals)]
 
