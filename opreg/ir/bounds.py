@@ -165,7 +165,7 @@ class Checker:
             secured.append(ir.checked(index, size, guard, place, site))
             # No clamp fits an empty axis. The guard holds the check too, so that it still runs.
             if size is ir.ZERO:  # false too, but in a form that is not folded away with the check
-                guards.append(ir.apply("lt", ir.apply("xor", secured[-1], ir.ONE), size))
+                guards.append(ir.apply("lt", size, ir.apply("not", secured[-1])))
             elif algebra.interval(size)[0] <= 0:
                 guards.append(ir.apply("lt", secured[-1], size))
         return secured, ir.all_of(guards)
