@@ -23,6 +23,7 @@ _LONGEST_COPIED = 1000  # operations; copies of more only spill registers, and a
 _HELD = 32  # the elements of one stage that a thread may keep in registers
 _HELD_IN_ALL = 96
 _LONGEST_UNROLLED = 6000  # operations, over all the lanes of a thread
+_MOST_CHOICES = 96  # made by data, over those lanes; with a few hundred, NVRTC takes minutes
 _LARGEST_TEAM = 1024
 _SMALLEST_TEAM = 8  # of those that share a long enough row; its packs fill a cache line
 _ROW_BYTES = 64  # what a thread reads of a row, so that its loads outweigh its shuffles
@@ -183,10 +184,15 @@ def lanes_for(
             found += [n for n in rows if access.stride(access.position(n), shared[-1]) == 1]
             loads[stage] = [n for n in dict.fromkeys(found) if n.data not in work]
     runs = {stage: work[stage] if along_rows else shared for stage in loads}
+    choices = sum(n.args[0].reads for n in ir.find("select", *[stage.body for stage in work]))
     for count in _candidates(width, shared if is_map else ()):
         whole = is_map or all(lanes.divides(count, lanes.size(axes)) for axes in runs.values())
         short = whole and count * operations <= _LONGEST_UNROLLED
-        if short and all(lanes.share_packs(loads[m], runs[m], count) for m in loads):
+        if (
+            short
+            and count * choices <= _MOST_CHOICES
+            and all(lanes.share_packs(loads[m], runs[m], count) for m in loads)
+        ):
             return count, itemsize
     return 1, itemsize
 
