@@ -59,8 +59,9 @@ def test_it_runs_with_nothing_but_pytorch_and_numpy(bundle, tmp_path):
     results = json.loads((tmp_path / "results.json").read_text())
     assert results["emulated"] and results["device"] is None
     assert {"sigmoid", "sigmoid_backward"} <= {report["name"] for report in results["checks"]}
-    assert "1 left out, for want of" in done.stdout and "lacks" in results["interop"][0]
-    (transpose,) = results["benchmarks"]
+    assert "2 left out, for want of ml_dtypes, optree" in done.stdout
+    transpose, of_halves = results["benchmarks"]
+    assert (results["interop"][0]["lacks"], of_halves["lacks"]) == ("optree", "ml_dtypes")
     assert transpose["passed"] == ["plain", "out=", "misaligned"]
     assert transpose["seconds"] == {"opreg": None, "PyTorch": None, "copy": None}
 

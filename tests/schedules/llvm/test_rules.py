@@ -105,7 +105,10 @@ def test_rule_is_chosen_and_right_for_other_knobs(name, rng):
     for end in (0, -1):
         knobs = {knob: options[end] for knob, options in kernel.knob_options.items()}
         other = compile_with(fn, inputs, opreg.Target(), Options(choices=Choices(knobs)))
-        assert other.kernels[-1].knobs.items() >= knobs.items()
+        taken = other.kernels[-1].knobs
+        if any(taken[knob] != kernel.knobs[knob] for knob in knobs if knob.startswith("axis")):
+            knobs = {knob: knobs[knob] for knob in knobs if knob in taken}  # other axes are tiled
+        assert taken.items() >= knobs.items()
         assert_right(other, reference, inputs)
 
 
