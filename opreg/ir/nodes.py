@@ -19,7 +19,7 @@ comparing is `is`. Nothing here changes a floating-point result.
 | `operand` | | any label; it stands for a value that is supplied later |
 | `tuple` | members | |
 | `get` | a tuple | the position of the member |
-| `shuffle_xor`, `shuffle_from`, `mma` | operands | what the threads of a GPU's warp do together |
+| `shuffle_xor`, `shuffle_from` | operands | what the threads of a GPU's warp do together |
 | `word` | narrow values | none; their bits side by side in 32, the first lowest |
 | `part` | a word, a position | none; one of those values |
 | `pair_of_*`, `rough_*`, `saturate` | operands | a GPU's instructions |
@@ -52,7 +52,7 @@ REDUCTIONS = ("reduce", "fold")
 INNER_LOOPS = ("fold", "loop", "reducer")  # which run inside an expression
 STRUCTURAL = (
     *("const", "axis", "dim", "load", "checked", "previous", "operand", "tuple", "get"),
-    *("shuffle_xor", "shuffle_from", "mma", "word", "dot", "reduce", "state", *INNER_LOOPS),
+    *("shuffle_xor", "shuffle_from", "word", "dot", "reduce", "state", *INNER_LOOPS),
     *("part", "pair_of_float16", "pair_of_bfloat16", "saturate"),
     *("rough_exp2", "rough_inverse", "rough_tanh"),
 )

@@ -142,7 +142,7 @@ class _Contraction:
         strip, lower, piece, lane = axes = totals.axes()
         place = index((totals.row(strip, lower), self.pitch), totals.column(piece, lane))
         store = Store(self.results, place, ir.load(totals.values, [totals.slot(*axes)]))
-        spill = _nest(axes[:3], Vector(lane, (store,)))
+        spill = grids.nest(axes[:3], Vector(lane, (store,)))
         return totals.cleared(), totals.add_product(left, right), totals.finished(), spill
 
     def _in_registers(self) -> tuple[Block, Block, Block, Block]:
@@ -165,7 +165,7 @@ class _Contraction:
                 local = Local("fragment", (count * deep,), tile.dtype)
                 store = Store(local, slot, tile.element(self.step, offset, depth))
                 outer, inner = (lane, k) if tile.along_depth else (k, lane)
-                fetch += _nest((run, outer), Vector(inner, (store,)))
+                fetch += grids.nest((run, outer), Vector(inner, (store,)))
                 places[operand.node] = ir.load(local, [slot])
             places |= self._places(side, offset)
             axes += [run, lane]
@@ -174,23 +174,17 @@ class _Contraction:
         slot, each = algebra.flatten(axes, tuple(a.extent for a in axes)), ir.axis(totals.size)
         update = Store(totals, slot, self.memory.at(plan.term, places), stage.body.data)
         real = ir.TRUE if plan.is_product else below(index(self.start, depth), self.depth)
-        updates = repeat(k, *when(real, *_nest(axes, update)))
+        updates = repeat(k, *when(real, *grids.nest(axes, update)))
         place = index((offsets[0], self.pitch), offsets[1])
         store = Store(self.results, place, ir.load(totals, [slot]))
         return (
             repeat(each, Store(totals, each, ir.identity(stage.body.data, stage.dtype))),
             repeat(pack, *fetch, *updates, kind="unrolled" if plan.is_product else "rolled"),
             (),
-            _nest(axes[:3], Vector(axes[3], (store,))),
+            grids.nest(axes[:3], Vector(axes[3], (store,))),
         )
 
     def _square(self) -> tuple[Node, Node]:
         """Return a thread's row and column. Shared memory is twice as quick for lanes in 2 x 2s."""
         r2, c2, r1, c1, r0, c0 = algebra.unflatten(self.thread, (4, 2, 2, 4, 2, 2))
         return index((r2, 4), (r1, 2), r0), index((c2, 8), (c1, 2), c0)
-
-
-def _nest(axes: Collection[Node], *body: Statement) -> Block:
-    for axis in reversed(list(axes)):
-        body = repeat(axis, *body)
-    return body

@@ -29,7 +29,7 @@ _LIBRARY |= {"copysign": "copysign", "fma": "fma", "abs": "fabs"}
 _HELPERS = {"max": "greater", "min": "lesser", "floordiv": "floor_div", "mod": "floor_mod"}
 _INSTRUCTIONS = ("shuffle", "pair_of", "rough", "saturate")  # how their names start
 _NATIVE = ("exp2", "tanh")  # which CUDA's library does well with the special function unit
-_MOVES = ("load", "select", "cast", "bitcast", "detach", "shuffle_xor", "shuffle_from", "mma")
+_MOVES = ("load", "select", "cast", "bitcast", "detach", "shuffle_xor", "shuffle_from")
 
 
 def lower(roots: Sequence[Node]) -> list[Node]:

@@ -50,15 +50,12 @@ def as_copy(value: Node, lane: Node) -> Node | None:
     if load.op != "load" or load.dtype != value.dtype:
         return None
     guard = ir.all_of([test, load.args[0]])
-    if lane.extent != 1 and not (_is_run(access.position(load), lane) and _is_uniform(guard, lane)):
+    if lane.extent != 1 and not (
+        lanes.is_packed(access.position(load), lane) and _is_uniform(guard, lane)
+    ):
         return None
     first = ir.load(load.data, load.args[1:], guard)
     return ir.rewrite([first], algebra.simplified, {lane: ir.ZERO})[0]
-
-
-def _is_run(place: Node, lane: Node) -> bool:
-    parts = algebra.linear(algebra.form(place), lane)
-    return parts is not None and _starts_run(*parts, lane)
 
 
 def _starts_run(slope: algebra.Form, rest: algebra.Form, lane: Node) -> bool:
