@@ -63,10 +63,9 @@ class Linker:
             used = [*call.layouts, *[spec.layout for spec in call.outputs]]
             self.layouts.setdefault(call.op.name, {}).update(dict.fromkeys(filter(None, used)))
 
-    def compile(self, choices: Choices, *, together: bool) -> dict[Call, str]:
-        """Compile every kernel, and return the calls whose own schedules declined, with why."""
+    def group(self, choices: Choices, *, together: bool) -> set[Stage]:
+        """Share the stages out among kernels, and return the temporaries that pass between them."""
         self.choices = choices
-        self.declined: dict[Call, str] = {}
         groups = fuse(
             self.outputs, self.decisions, together=together, prologues=self.backend.fuses_prologues
         )
@@ -80,11 +79,17 @@ class Linker:
         self.groups: Sequence[Group | SharedPass] = groups
         if together and choices.scheduled and (sharing := self.backend.sharing):
             self.groups = share_passes(groups, self.outputs, self.needed, self.decisions, sharing)
+        self.grouped = list(home)
+        return self.needed.intersection(home).difference(self.outputs)
+
+    def compile(self) -> dict[Call, str]:
+        """Compile every kernel, and return the calls whose own schedules declined, with why."""
+        self.declined: dict[Call, str] = {}
         self.siblings: dict[object, dict[int, Stage]] = {}
-        for stage in home:
+        for stage in self.grouped:
             if isinstance(stage, HandScheduled | PlaneResult):
                 self.siblings.setdefault(_identity(stage), {})[stage.index] = stage
-        self.order = self.block({stage for stage in home if not self.storage.depth[stage]})
+        self.order = self.block({stage for stage in self.grouped if not self.storage.depth[stage]})
         return self.declined
 
     def block(self, members: Collection[Stage]) -> Order:

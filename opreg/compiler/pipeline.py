@@ -26,7 +26,7 @@ from opreg.target import Target
 from opreg.transforms import simplify
 from opreg.transforms.decisions import Decisions
 from opreg.transforms.flatten import flatten
-from opreg.transforms.inline import inline, inline_again
+from opreg.transforms.inline import Spills, inline, inline_again
 from opreg.transforms.layouts import correct_layouts
 from opreg.transforms.phases import split_phases
 from opreg.transforms.planes import fuse_planes
@@ -47,7 +47,7 @@ def build(
     if options.correct_layouts:
         graph = correct_layouts(graph, target)
     declined: dict[Call, str] = {}  # the calls whose own schedules have declined, and why
-    tuned, record = options.tuned, ""
+    tuned, record, backend, spills = options.tuned, "", backend_for(target), Spills()
     while True:
         outputs, requirements = flatten(
             graph, target, declined if options.choices.scheduled and options.own_schedules else None
@@ -58,17 +58,14 @@ def build(
         decisions = Decisions(options.decisions, tuned)
         strides: Any = {graph.inputs[k].source: steps for k, steps in options.strides}
         outputs, memory = read_in_place(outputs, strides) if strides else (outputs, {})
-        outputs = _optimised(
-            passes.after("flatten", outputs),
-            backend_for(target),
-            options,
-            decisions,
-            graph.residuals,
-        )
+        outputs = passes.after("flatten", outputs)
+        outputs = _optimised(outputs, backend, options, decisions, graph.residuals, spills)
         linker = Linker(graph, outputs, target, declined, decisions)
         linker.storage.slots |= {flat: linker.storage.slot(x) for x, flat in memory.items()}
-        newly = linker.compile(options.choices, together=options.fuse)
-        if not newly:
+        waiting = linker.group(options.choices, together=options.fuse)
+        if backend.keeps_rows and spills.learn(waiting, decisions):
+            continue
+        if not (newly := linker.compile()):
             break
         declined |= newly
     if record and (stale := decisions.passed_over()):
@@ -85,6 +82,7 @@ def _optimised(
     options: Options,
     decisions: Decisions,
     residuals: int,
+    spills: Spills,
 ) -> list[Stage]:
     for stage in stages.in_order(outputs):
         if isinstance(stage.size, int) and stage.size > _MOST_ELEMENTS:
@@ -101,7 +99,7 @@ def _optimised(
             separate_windows(outputs, decisions) if backend.keeps_rows else list(outputs)
         ),
         "unroll_windows": lambda outputs: simplify.unroll_windows(outputs, decisions),
-        "inline": lambda outputs: inline(outputs, decisions),
+        "inline": lambda outputs: inline(outputs, decisions, spills),
         "share_reductions": simplify.share_reductions,
         "crop_members": crop_members,
         "fuse_planes": lambda outputs: (

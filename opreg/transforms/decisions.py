@@ -13,7 +13,7 @@ from opreg.runtime.decision import Decision, Option
 T = TypeVar("T", bound=Option)
 
 _LANES = 16
-_SECOND_CACHE_BYTES, _LAST_CACHE_BYTES = 1 << 19, 1 << 24
+SECOND_CACHE_BYTES, _LAST_CACHE_BYTES = 1 << 19, 1 << 24
 
 
 def computing(operations: float) -> float:
@@ -24,7 +24,7 @@ def computing(operations: float) -> float:
 def storing(nbytes: int) -> float:
     """Return the nominal seconds that one core takes to write a temporary and read it back."""
     rate = bound.LAST_CACHE if nbytes <= _LAST_CACHE_BYTES else bound.MEMORY
-    return 2 * nbytes / (bound.SECOND_CACHE if nbytes <= _SECOND_CACHE_BYTES else rate)
+    return 2 * nbytes / (bound.SECOND_CACHE if nbytes <= SECOND_CACHE_BYTES else rate)
 
 
 class Decisions:

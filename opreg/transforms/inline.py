@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import attrs
 
-from opreg import dim, ir
+from opreg import dim, dtypes, ir
 from opreg.ir import algebra, cost, stages
 from opreg.ir.bounds import guarded, is_safe
 from opreg.ir.rounding import multiply_add, reproducible
@@ -15,7 +15,7 @@ from opreg.ir.stages import Compute, Defined, Scatter, Stage
 from opreg.ir.tabulate import is_known
 from opreg.ir.tensor_loops import Opaque, depths
 from opreg.transforms import access
-from opreg.transforms.decisions import Decisions, computing, storing
+from opreg.transforms.decisions import SECOND_CACHE_BYTES, Decisions, computing, storing
 
 _LARGEST_BODY = 320  # nodes; the cap keeps compile time linear in the length of a chain
 _LARGEST_ASKED = 4 * _LARGEST_BODY  # for a decision that overrides the default
@@ -28,10 +28,31 @@ _STEPS = 16  # a guess at how often a loop would repeat what is inlined into it
 _GUARDED_REPEATS = 50  # beyond this, padding is stored once rather than tested at every read
 
 
-def inline(outputs: Sequence[Stage], decisions: Decisions) -> list[Stage]:
+@attrs.define
+class Spills:
+    """Tells inlining what only fusion can know: which stored stages will leave the cache.
+
+    Attributes:
+        cheap: The names of the stages that are worth storing only in a tile or a window of rows.
+        found: Those of them that an earlier attempt left waiting for a later kernel.
+    """
+
+    cheap: set[str] = attrs.Factory(set)
+    found: set[str] = attrs.Factory(set)
+
+    def learn(self, waiting: Collection[Stage], decisions: Decisions) -> bool:
+        """Take note of `waiting`, and say whether to start again. That is asked for only once."""
+        if self.found:
+            return False
+        settled = {d.stages[0] for d in decisions.made if d.source != "default"}
+        self.found = self.cheap.intersection(stage.name for stage in waiting) - settled
+        return bool(self.found)
+
+
+def inline(outputs: Sequence[Stage], decisions: Decisions, spills: Spills) -> list[Stage]:
     """Return `outputs` over only the stages worth storing."""
     outputs = _joined_chains(outputs, lambda stage: decisions.asks("inline", "stored", stage))
-    return _without(outputs, lambda stage, users: _is_chosen(stage, users, decisions))
+    return _without(outputs, lambda stage, users: _is_chosen(stage, users, decisions, spills))
 
 
 def inline_again(outputs: Sequence[Stage], decisions: Decisions) -> list[Stage]:
@@ -141,7 +162,9 @@ def _may_inline(stage: Compute, users: Mapping[Stage, int]) -> bool:
     return not (stage.is_reduction or stage.stored or stage.has_inner_loops or opaque)
 
 
-def _is_chosen(stage: Compute, users: Mapping[Stage, int], decisions: Decisions) -> bool:
+def _is_chosen(
+    stage: Compute, users: Mapping[Stage, int], decisions: Decisions, spills: Spills
+) -> bool:
     size, evaluations = _measured(stage, users)
     if size > _LARGEST_ASKED:
         return False
@@ -150,13 +173,43 @@ def _is_chosen(stage: Compute, users: Mapping[Stage, int], decisions: Decisions)
     plain = _is_constant(stage) or (stage.body.op == "load" and evaluations <= count)
     if pays and plain and not decisions.asks("inline", "stored", stage):
         return True  # it is too obvious to list
-    each = work + len(stage.loads)
-    stored = computing(count * (each + 1) + evaluations) + storing(dim.estimate(stage.nbytes))
+    each, nbytes = work + len(stage.loads), dim.estimate(stage.nbytes)
+    stored = computing(count * (each + 1) + evaluations) + storing(nbytes)
     why = f"{work} operation{'s' * (work != 1)}, needed {evaluations / count:.3g}x"
     options, costs = ("inlined", "stored"), (computing(evaluations * each), stored)
+    if (
+        not pays
+        and nbytes > SECOND_CACHE_BYTES
+        and size <= _LARGEST_BODY
+        and _streams(stage, users)
+    ):
+        # Each reader after the first would fetch the sources, and not the stage.
+        again = (len(users) - 1) * (storing(_source_bytes(stage)) - storing(nbytes)) / 2
+        if costs[0] + again < stored:
+            spills.cheap.add(stage.name)
+            pays = stage.name in spills.found
+            why += ", and it would wait in memory for a later kernel" * pays
     default = options[not pays]
     chosen = decisions.choose("inline", stage, options, default, why, costs=costs, beside=users)
     return chosen == "inlined"
+
+
+def _streams(stage: Compute, users: Collection[Stage]) -> bool:
+    """Say whether `users` could repeat `stage` in whole vectors, from what is stored anyway."""
+    last = [axis for axis in stage.axes if axis.extent != 1][-1]
+    along_rows = all(last not in i.axes for load in stage.loads for i in load.args[1:-1])
+    plain = all(type(user) is Compute and not access.is_contraction(user) for user in users)
+    return along_rows and plain and _is_from_memory(stage)
+
+
+def _is_from_memory(stage: Compute) -> bool:
+    return all(not isinstance(s, Compute) or s.is_reduction for s in stage.sources)
+
+
+def _source_bytes(stage: Compute) -> int:
+    """Estimate how much of its sources `stage` reads."""
+    read = sum(stages.count(load.axes) * dtypes.itemsize(load.dtype) for load in stage.loads)
+    return min(sum(dim.estimate(source.nbytes) for source in stage.sources), read)
 
 
 def _work(stage: Compute) -> int:
@@ -209,8 +262,8 @@ def _pays(stage: Compute, size: int, evaluations: int) -> bool:
     if work == 0 and stage.shape:
         plain = not any(n.op in ("select", "checked", "min", "max") for n in nodes)
         return (plain and len(stage.loads) == 1) or repeats <= _GUARDED_REPEATS
-    from_memory = all(not isinstance(s, Compute) or s.is_reduction for s in stage.sources)
-    return bool(stage.shape) and work <= _CHEAP and repeats <= _CHEAP_REPEATS and from_memory
+    cheap = work <= _CHEAP and repeats <= _CHEAP_REPEATS
+    return bool(stage.shape) and cheap and _is_from_memory(stage)
 
 
 def _evaluations(load: ir.Node, user: Defined) -> int:
