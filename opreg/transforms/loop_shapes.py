@@ -34,7 +34,7 @@ def coalesce(kernel: Kernel) -> Kernel:
     while True:
         lists = [axes for s in kernel.stages for axes in (s.axes, s.inner_axes)]
         pairs = (pair for axes in lists for pair in itertools.pairwise(axes))
-        pair = next((pair for pair in pairs if pair not in tried and pair[0] not in rows), None)
+        pair = next((pair for pair in pairs if pair not in tried and rows.isdisjoint(pair)), None)
         if pair is None:
             return kernel
         tried.add(pair)
@@ -104,8 +104,9 @@ def tabulate_rows(kernel: Kernel) -> Kernel:
     Where rows are gathered and a few channels follow, the tables cover both, as one long axis.
     """
     pipeline = pipelines.of(kernel)
-    outermost = pipeline.depth + 1 if pipeline else 0  # a pipeline's rows stay an axis
-    for position in range(len(kernel.stages)):
+    # A pipeline's rows stay an axis.
+    outer_axes = [pipeline.rows[stage].dimension + 1 if pipeline else 0 for stage in kernel.stages]
+    for position, outermost in enumerate(outer_axes):
         stage = kernel.stages[position]
         if not isinstance(stage, Compute) or not stage.axes or access.is_contraction(stage):
             continue

@@ -2,17 +2,19 @@
 
 The stages of a pipeline have their leading axes in common, and then a row axis on which each reads
 only a few neighbouring rows of the others. They take turns at making a row, and an intermediate
-keeps only those rows that are still to be read.
+keeps only those rows that are still to be read. A stage may have a few planes of its own, such as
+colours, before its rows, and then makes a row of each in its turn.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import attrs
 
 from opreg import dim
+from opreg.dim import Extent
 from opreg.ir import Node, algebra, stages
 from opreg.ir.stages import Compute, Defined, Scan, Stage
 from opreg.ir.tabulate import is_known, tabulate
@@ -25,9 +27,12 @@ from opreg.transforms.kernel import Kernel
 _WIDEST_HALO = 32
 _STRIDES = (1, 2, 3, 4)
 _MOST_STAGES = 32
+_MOST_PLANES = 12
 _MOST_POINTS = 1 << 20
 _LARGE = 1 << 19  # bytes of an intermediate that would not stay in the second cache
 _LEAST_SAVING = 4
+
+Reads = Sequence[tuple[Defined, Node]]  # each load, with the stage that makes it
 
 
 @attrs.frozen
@@ -35,11 +40,13 @@ class Rows:
     """How a stage keeps pace. While the last stage makes its row `i`, this makes `rate` rows.
 
     Attributes:
+        dimension: The one that counts its rows.
         lead: The latest of them is `rate * i + lead`.
         back: A strip that starts at `i` needs its rows from `rate * i + back`.
         kept: How many of its latest rows may still be read.
     """
 
+    dimension: int
     rate: int = 1
     lead: int = 0
     back: int = 0
@@ -48,22 +55,22 @@ class Rows:
 
 @attrs.frozen
 class Pipeline:
-    """`depth` axes come before the rows, not counting those of extent 1."""
+    """The stages have their first `depth` axes in common, not counting those of extent 1."""
 
     depth: int
     rows: Mapping[Defined, Rows]
 
     def row_axis(self, stage: Defined) -> Node:
-        return stage.axes[_real(stage)[self.depth]]
+        return stage.axes[self.rows[stage].dimension]
 
-    def plane(self, stage: Defined) -> int:
+    def image(self, stage: Defined) -> int:
         """Return the bytes of all of a stage's rows at one place on the leading axes."""
         leading = [stage.axes[d] for d in _real(stage)[: self.depth]]
         return dim.estimate(stage.nbytes, None, unguessed=1024) // max(_count(leading), 1)
 
     def window(self, stage: Defined) -> int:
         """Return the bytes of the rows that a stage keeps."""
-        return self.plane(stage) // max(_count([self.row_axis(stage)]), 1) * self.rows[stage].kept
+        return self.image(stage) // max(_count([self.row_axis(stage)]), 1) * self.rows[stage].kept
 
     @property
     def in_order(self) -> bool:
@@ -99,26 +106,48 @@ def find(members: Sequence[Stage], stored: Collection[Stage]) -> Pipeline | None
         depth += 1
     if depth >= min(len(_real(root)) - 1, *[len(_real(stage)) for stage in parts]):
         return None
-    rows: dict[Defined, Rows] = {root: Rows()}
+    options = (d for d in _row_dimensions(root, depth) if d != _real(root)[-1])
+    return next(filter(None, (_along(d, depth, parts, reads, stored) for d in options)), None)
+
+
+def _row_dimensions(stage: Stage, depth: int) -> Iterator[int]:
+    """Yield the dimensions that have at most a few planes between them and the common axes."""
+    planes: Extent = 1
+    for d in _real(stage)[depth:]:
+        if isinstance(planes, int) and planes <= _MOST_PLANES:
+            yield d
+        planes *= stage.shape[d]
+
+
+def _along(
+    dimension: int, depth: int, parts: Sequence[Defined], reads: Reads, stored: Collection[Stage]
+) -> Pipeline | None:
+    """Return the pipeline whose rows are that `dimension` of its last stage, if it gains."""
+    root = parts[-1]
+    rows = {root: Rows(dimension)}
     pipeline = Pipeline(depth, rows)
     for stage in reversed(parts):
-        axis = pipeline.row_axis(stage)
         if stage is not root:
             uses = [(r, load) for r, load in reads if load.data is stage]
-            if (own := _paced(stage, uses, pipeline)) is None:
+            paces = (_paced(d, uses, pipeline) for d in _row_dimensions(stage, depth))
+            if (own := next(filter(None, paces), None)) is None:
                 return None
             rows[stage] = own
+        axis = pipeline.row_axis(stage)
         if isinstance(stage, Scan) and _scans_along(stage, axis):
             if stage.reverse or rows[stage].back > 0:
                 return None
             rows[stage] = attrs.evolve(rows[stage], kept=max(rows[stage].kept, 2))
-        in_step = attrs.evolve(rows[stage], kept=1) == Rows()
+        in_step = attrs.evolve(rows[stage], kept=1) == Rows(rows[stage].dimension)
         if stage in stored and not (in_step and axis.extent == pipeline.row_axis(root).extent):
             return None
     if pipeline.in_order and any(own.back > 0 for own in rows.values()):
         return None
+    has_planes = any(own.dimension != _real(stage)[depth] for stage, own in rows.items())
+    if has_planes and all(own.kept == 1 for own in rows.values()):
+        return None  # such stages have the rows in common, and plain tiles serve them
     inner = [stage for stage in parts if stage not in stored]
-    whole, kept = sum(map(pipeline.plane, inner)), sum(map(pipeline.window, inner))
+    whole, kept = sum(map(pipeline.image, inner)), sum(map(pipeline.window, inner))
     return pipeline if whole >= max(_LARGE, _LEAST_SAVING * kept) else None
 
 
@@ -130,7 +159,7 @@ def _can_slide(stage: Compute | Scan) -> bool:
     return not (stage.apart or access.is_contraction(stage) or access.is_ragged(stage))
 
 
-def _is_common(parts: Sequence[Defined], reads: Sequence[tuple[Defined, Node]], k: int) -> bool:
+def _is_common(parts: Sequence[Defined], reads: Reads, k: int) -> bool:
     axes = {stage: stage.axes[_real(stage)[k]] for stage in parts}
     return (
         len({axis.extent for axis in axes.values()}) == 1
@@ -139,9 +168,9 @@ def _is_common(parts: Sequence[Defined], reads: Sequence[tuple[Defined, Node]], 
     )
 
 
-def _paced(stage: Defined, uses: Sequence[tuple[Defined, Node]], pipeline: Pipeline) -> Rows | None:
-    """Return the pace that `stage` must keep for these reads of it."""
-    d, needs = _real(stage)[pipeline.depth], []
+def _paced(d: int, uses: Reads, pipeline: Pipeline) -> Rows | None:
+    """Return the pace that a stage must keep along its dimension `d`, for these reads of it."""
+    needs = []
     for reader, index in dict.fromkeys((reader, load.args[1 + d]) for reader, load in uses):
         if (found := _reach(index, pipeline.row_axis(reader))) is None:
             return None
@@ -153,7 +182,7 @@ def _paced(stage: Defined, uses: Sequence[tuple[Defined, Node]], pipeline: Pipel
     if len({need[0] for need in needs}) != 1:
         return None
     rates, leads, backs, oldests = zip(*needs, strict=True)
-    return Rows(rates[0], max(leads), min(backs), max(max(leads) - min(oldests) + 1, rates[0]))
+    return Rows(d, rates[0], max(leads), min(backs), max(max(leads) - min(oldests) + 1, rates[0]))
 
 
 def _reach(index: Node, row: Node) -> tuple[int, int, int] | None:

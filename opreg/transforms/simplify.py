@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -12,7 +12,7 @@ import attrs
 from opreg import dim, dtypes, ir
 from opreg.ir import UNBOUNDED, algebra, stages
 from opreg.ir.rounding import combined
-from opreg.ir.stages import Compute, Stage, Table
+from opreg.ir.stages import Compute, Defined, Stage, Table
 from opreg.ir.tabulate import is_known, tabulate
 from opreg.ir.tensor_loops import Opaque, TensorLoop, tokens
 from opreg.transforms import access
@@ -150,7 +150,10 @@ def _with_constants(node: ir.Node) -> ir.Node:
 
 
 def split_divided_axes(outputs: Sequence[Stage]) -> list[Stage]:
-    """Split an axis that is used as `i // n` or `i % n` in two, which makes both uses linear."""
+    """Split an axis that is used as `i // n` or `i % n` in two, which makes both uses linear.
+
+    A reader that takes such rows one for one splits its own alike, so that the two can still fuse.
+    """
     moved: dict[Stage, Stage] = {}
 
     def reread(node: ir.Node) -> ir.Node:
@@ -160,10 +163,15 @@ def split_divided_axes(outputs: Sequence[Stage]) -> list[Stage]:
         return ir.load(new, _regrouped(node.args[1:], parts[node.data]), node.args[0])
 
     parts: dict[Stage, list[list[Any]]] = {}
-    for old in stages.in_order(outputs):
+    order = stages.in_order(outputs)
+    readers = stages.readers(order)
+    for old in order:
         stage = old.rewritten(reread)
         parts[old] = [[extent] for extent in old.shape]
-        while isinstance(stage, Compute) and (found := _divided_axis(stage)):
+        followed = _rows_in_step(old, readers[old], parts)
+        while isinstance(stage, Compute) and (
+            found := _divided_axis(stage) or next((f for f in followed if f[0] in stage.axes), None)
+        ):
             axis, size = found
             outer, inner = ir.axis(axis.extent // size), ir.axis(size)
             joined = algebra.flatten([outer, inner], (outer.extent, size))
@@ -180,6 +188,28 @@ def split_divided_axes(outputs: Sequence[Stage]) -> list[Stage]:
         if stage is not old:
             moved[old] = stage
     return [moved.get(output, output) for output in outputs]
+
+
+def _rows_in_step(
+    stage: Stage, readers: Iterable[Stage], parts: Mapping[Stage, list[list[Any]]]
+) -> list[tuple[ir.Node, Any]]:
+    """Return each outer axis that the sources of `stage` split alike, with its inner extent."""
+    if not isinstance(stage, Compute) or stage.stored or access.is_contraction(stage):
+        return []
+    found, uses = [], [load for reader in readers for load in reader.loads if load.data is stage]
+    for d, axis in [(d, axis) for d, axis in enumerate(stage.axes) if axis.extent != 1][:-1]:
+        if any(load.args[1 + d].op != "axis" for load in uses):
+            continue  # its own readers would have to divide
+        splits = {
+            tuple(split) if index is axis else ()
+            for load in stage.loads
+            if isinstance(load.data, Defined)
+            for index, split in zip(load.args[1:], parts[load.data], strict=True)
+            if axis in index.axes
+        }
+        if len(splits) == 1 and len(split := splits.pop()) == 2 and math.prod(split) == axis.extent:
+            found.append((axis, split[1]))
+    return found
 
 
 def _counts(parts: list[list[Any]], axes: Sequence[ir.Node], split: ir.Node) -> list[int]:

@@ -1,5 +1,8 @@
 """Separated windows, sliding rows and running sums along vectors give NumPy's results."""
 
+import functools
+import itertools
+
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
@@ -95,6 +98,83 @@ def test_stencils_of_stencils_slide_down_their_rows(seed):
         for step in steps:
             want = correlated(want, *step)
         np.testing.assert_array_equal(executable(x), want)
+
+
+def mixed(x, weights, stride):
+    """Make planes of the planes of each image, from three of their rows."""
+    (images, planes, height, width), table = x.shape, dsl.const(weights, "int32")
+    k = dsl.reduce_axis(3)
+
+    def pixel(n, c, i, j):
+        row = dsl.clip(i * stride + k - 1, 0, height - 1)
+        value = sum(x[n, (c + m) % planes, row, j] * table[c, m, k] for m in range(planes))
+        return dsl.sum(value, axis=k, dtype="int32")
+
+    return dsl.compute((images, len(weights), (height + stride - 1) // stride, width), pixel)
+
+
+def mixed_in_numpy(x, weights, stride):
+    padded = np.pad(x, ((0, 0), (0, 0), (1, 1), (0, 0)), "edge")
+    taps = sliding_window_view(padded, 3, 2)[:, :, ::stride]
+    made = [np.einsum("nmijk,mk->nij", np.roll(taps, -c, 1), w) for c, w in enumerate(weights)]
+    return np.stack(made, 1).astype("int32")
+
+
+@pytest.mark.usefixtures("small_planes_slide")
+@pytest.mark.parametrize(
+    ("images", "planes", "strides", "dynamic"),
+    [
+        (1, (3, 1, 3), (1, 1), False),
+        (2, (1, 3, 2, 1), (1, 2, 1), False),
+        (1, (2, 2, 2), (2, 1), True),
+    ],
+)
+def test_stages_with_planes_of_their_own_slide_too(images, planes, strides, dynamic, rng):
+    tables = [rng.integers(-3, 4, (b, a, 3)) for a, b in itertools.pairwise(planes)]
+    steps = list(zip(tables, strides, strict=True))
+    chain = opreg.register(
+        lambda x: functools.reduce(lambda y, s: mixed(y, *s), steps, x), name="f"
+    )
+    sizes = [(57, 45), (1, 3)] if dynamic else [(57, 45)]
+    spec = Spec((images, planes[0], *(("h", "w") if dynamic else sizes[0])), "int32")
+    executable = opreg.compile(chain, spec)
+    assert [kernel.rule for kernel in executable.kernels] == ["sliding window"]
+    for size in sizes:
+        x = rng.integers(-99, 99, (images, planes[0], *size), "int32")
+        want = functools.reduce(lambda y, step: mixed_in_numpy(y, *step), steps, x)
+        np.testing.assert_array_equal(executable(x), want)
+
+
+def test_rows_that_are_split_in_two_still_fuse_with_their_reader(rng):
+    @opreg.register
+    def enlarged(x):
+        shape = (3, 2 * x.shape[1], x.shape[2])
+        tall = dsl.compute(shape, lambda c, i, j: dsl.exp(x[c, i // 2, j] + i % 2))
+        return dsl.compute((2, *shape[1:]), lambda c, i, j: tall[c, i, j] / tall[2, i, j])
+
+    x = rng.standard_normal((3, 100, 300), "float32")
+    executable = opreg.compile(enlarged, x, decisions={"inline": "stored"})
+    assert [len(kernel.stages) for kernel in executable.kernels] == [2]
+    tall = np.exp(x.repeat(2, 1) + np.arange(200)[:, None] % 2)
+    np.testing.assert_allclose(executable(x), tall[:2] / tall[2], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("reach", "pins", "expected"),
+    [(1, {}, "stored"), (300, {}, "inlined"), (300, {"inline:soft": "stored"}, "stored")],
+)
+def test_a_cheap_stage_is_repeated_if_it_would_wait_in_memory(reach, pins, expected, rng):
+    @opreg.register
+    def rise(x):
+        soft = dsl.compute(x.shape, lambda i, j: x[i, j] * abs(x[i, j]) * 0.5 - 1, name="soft")
+        shape = (x.shape[0] - reach, x.shape[1] - 1)
+        return dsl.compute(shape, lambda i, j: soft[i + reach, j + 1] - soft[i, j])
+
+    x = rng.integers(-9, 9, (1500, 400)).astype("float32")
+    executable = opreg.compile(rise, x, decisions=pins)
+    assert {d.name: d.value for d in executable.decisions}["inline:soft"] == expected
+    soft = x * abs(x) / 2 - 1
+    np.testing.assert_array_equal(executable(x), soft[reach:, 1:] - soft[:-reach, :-1])
 
 
 @opreg.register

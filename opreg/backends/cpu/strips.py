@@ -5,7 +5,7 @@ from __future__ import annotations
 import attrs
 
 from opreg import dsl, ir
-from opreg.backends.tvm.read_schedule import read_schedule
+from opreg.backends.tvm.read_schedule import Ring, read_schedule
 from opreg.dsl.expr import Expr
 from opreg.ir import Node, algebra, loops
 from opreg.ir.loops import Block, Buffer, Loop, Statement
@@ -18,7 +18,8 @@ def lower(s: Scheduler, plan: Strips) -> tuple[Block, dict[Stage, Buffer]]:
     """Return the loops of the kernel, and the buffer of each input and output."""
     kernel, pipeline = s.kernel, plan.pipeline
     inner = [stage for stage in kernel.stages if stage not in kernel.outputs]
-    rings = {stage: (pipeline.depth, pipeline.rows[stage].kept) for stage in inner}
+    paces = {stage: pipeline.rows[stage] for stage in inner}
+    rings = {stage: Ring(pipeline.depth, own.dimension, own.kept) for stage, own in paces.items()}
     nests, buffers = read_schedule(s, rings=rings)
     leading = [ir.axis(axis.extent) for axis in kernel.shared]
     extent = pipeline.row_axis(kernel.stages[-1]).extent

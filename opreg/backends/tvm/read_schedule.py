@@ -44,13 +44,22 @@ _PASSES = (
 )
 
 
+@attrs.frozen
+class Ring:
+    """The latest `rows` along a `dimension`, at one place on the first `depth` dimensions."""
+
+    depth: int
+    dimension: int
+    rows: int
+
+
 def read_schedule(
-    s: Scheduler, serial: Collection[int] = (), rings: Mapping[Any, tuple[int, int]] | None = None
+    s: Scheduler, serial: Collection[int] = (), rings: Mapping[Any, Ring] | None = None
 ) -> tuple[Block, dict[Stage, Buffer]]:
     """Return the loops of a scheduled kernel, and the buffer of each input and output.
 
     The loops whose variables have the handles `serial` do not run in parallel. For each stage in
-    `rings`, a task keeps only a ring of rows: it gives their dimension, and how many there are.
+    `rings`, a task keeps only that ring.
     """
     function = lowered(s)
     reader = Reader(s, function, serial)
@@ -98,7 +107,18 @@ class ShapedBuffer:
     shape: Shape
     strides: Shape | None = None  # where `storage_align` has padded it
     home: Node | None = None  # the loop that it is allocated in
-    ring: int | None = None  # the dimension that wraps around; the earlier ones are dropped
+    ring: int | None = None  # the dimension that wraps around
+
+
+def _as_ring(name: str, shape: Shape, dtype: str, ring: Ring) -> ShapedBuffer:
+    """Return the buffer of a ring, each of whose rows starts a line of the cache."""
+    d, line = ring.dimension, _LINE // dtypes.itemsize(dtype)
+    shape = (*shape[:d], ring.rows, *shape[d + 1 :])
+    within = [math.prod(shape[k + 1 :]) for k in range(d, len(shape))]
+    row = (within[0] + line - 1) // line * line
+    size, *outer = (row * math.prod(shape[k : d + 1]) for k in range(ring.depth, d + 2))
+    strides = (*[0] * ring.depth, *outer, *within[1:])
+    return ShapedBuffer(Buffer(name, (size,), dtype, private=True), shape, strides, ring=d)
 
 
 class Reader:
@@ -109,7 +129,7 @@ class Reader:
         self.payloads = s.export.payloads
         self.native = s.machine.lanes("float32")
         self.tensors: dict[int, ShapedBuffer] = {}
-        self.rings: Mapping[str, tuple[int, int]] = {}
+        self.rings: Mapping[str, Ring] = {}
         self.variables: dict[int, Node] = {}
         self.arguments: dict[Stage, Buffer] = {}
         self.open: list[tuple[Node, str]] = []  # the loops around the current statement
@@ -160,14 +180,8 @@ class Reader:
     def _allocate(self, variable: Any) -> None:
         shape = tuple(self._extent(self.expression(extent)) for extent in variable.ty.shape)
         dtype = str(variable.ty.dtype.dtype)
-        if variable.name in self.rings:
-            d, rows = self.rings[variable.name]
-            line = _LINE // dtypes.itemsize(dtype)
-            inner = [math.prod(shape[k + 1 :]) for k in range(d, len(shape))]
-            steps = (0,) * d + ((inner[0] + line - 1) // line * line, *inner[1:])
-            ring = Buffer(variable.name, (rows * steps[d],), dtype, private=True)
-            shape = (*shape[:d], rows, *shape[d + 1 :])
-            self.tensors[variable.__chandle__()] = ShapedBuffer(ring, shape, steps, ring=d)
+        if ring := self.rings.get(variable.name):
+            self.tensors[variable.__chandle__()] = _as_ring(variable.name, shape, dtype, ring)
             return
         strides = tuple(self._extent(self.expression(step)) for step in variable.ty.strides)
         size = shape[0] * strides[0] if strides else math.prod(shape)

@@ -32,7 +32,10 @@ def sliding_window(s: Scheduler) -> str:
         nest = dict(
             zip((*stage.axes, *stage.inner_axes), steps.loops(s, s.stage(stage)), strict=True)
         )
-        outer = stage.axes[: pipeline.depth + 1]
+        row = pipeline.rows[stage].dimension
+        outer, planes = (*kernel.shared, stage.axes[row]), stage.axes[pipeline.depth : row]
+        if planes:
+            s.tir.reorder(*[nest[axis] for axis in (outer[-1], *planes)])
         nest = {axis: loop for axis, loop in nest.items() if axis not in outer}
         axis = tiling.chosen_axis(s, stage, without=outer)
         tiling.vectorize_stage(s, stage, nest, axis, width)
@@ -40,11 +43,11 @@ def sliding_window(s: Scheduler) -> str:
             steps.stream(s, nest[axis], above)
     count = 1
     if not pipeline.in_order:
-        rows, planes = tiling.extent(pipeline.row_axis(kernel.stages[-1])), 1
+        rows, images = tiling.extent(pipeline.row_axis(kernel.stages[-1])), 1
         for axis in kernel.shared:
-            planes *= tiling.extent(axis)
+            images *= tiling.extent(axis)
         most = max(rows / _ROWS_PER_HALO / max(pipeline.halo, 1), 2)
-        wanted = min(most, 2 * _ENOUGH_TILES / planes)
+        wanted = min(most, 2 * _ENOUGH_TILES / images)
         count = tiling.knob_near(s, "strips", tiling.powers_of_two(1, 128), wanted)
     s.launches.append(Strips(pipeline, count))
     return "sliding window"
