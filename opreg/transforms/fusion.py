@@ -22,7 +22,7 @@ from opreg.transforms import access
 from opreg.transforms.decisions import Decisions, storing
 from opreg.transforms.prologues import is_prologue
 
-_MOST_STAGES = 12
+_MOST_STAGES, _MOST_WITH_SLIGHT = 12, 24  # a slight one, such as a row's mean, does little work
 _SMALL_WORK = 1 << 16  # too little for a second thread, so tiles need not be many
 _FEWEST_TILES = 8
 _TILE_BYTES = 1 << 20
@@ -116,7 +116,7 @@ def _free_dimensions(stage: Stage) -> tuple[int, ...]:
 def _join(
     group: Group, stage: Stage, readers: Sequence[Stage], cost: int, decisions: Decisions
 ) -> bool:
-    if group.closed or len(group.shared) >= _MOST_STAGES or not isinstance(stage, Compute | Scan):
+    if group.closed or _is_full(group) or not isinstance(stage, Compute | Scan):
         return False
     if isinstance(stage, Compute) and stage.apart:
         return False
@@ -153,6 +153,12 @@ def _join(
         return False
     group.shared, group.closed = shared, access.is_contraction(stage)
     return True
+
+
+def _is_full(group: Group) -> bool:
+    works = [stages.work(stage) for stage in group.shared]
+    heavy = sum(work * 8 >= max(works) for work in works)
+    return heavy >= _MOST_STAGES or len(works) >= _MOST_WITH_SLIGHT
 
 
 def _matches(group: Group, stage: Stage, readers: Sequence[Stage]) -> list[int | None]:

@@ -1,7 +1,7 @@
 """Runs reductions that stream the same large tensor as one kernel, which fetches it once.
 
-Each takes the tensor in slices along its outermost common axis: rows, or chunks of them. The one
-with the finer slices has that axis split, and then both work on a slice while it is in cache.
+Each takes the tensor in slices along one of its common axes: rows, chunks of them, or channels. The
+one with the finer slices has that axis split, and then both work on a slice while it is in cache.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import attrs
 
-from opreg import dim, ir
+from opreg import dim, dtypes, ir
 from opreg.ir import Node, algebra, stages
 from opreg.ir.planes import Span
 from opreg.ir.stages import Compute, Stage
@@ -25,6 +25,7 @@ from opreg.transforms.kernel import Kernel, extract
 _LEAST_BYTES = 4 << 20  # a smaller tensor is still near at hand for a second kernel
 _SLICE_BYTES = 5 << 19
 _FEWEST_SLICES = 8
+_SHORTEST_RUN = 4096  # bytes of a slice that lie together, if it is in pieces
 _MOST_STAGES = 24
 
 
@@ -94,24 +95,30 @@ def _as_pass(group: Group, needed: Collection[Stage]) -> SharedPass | None:
     return None if kernel.extents else SharedPass(members, results, kernel)
 
 
-def _slices(kernel: Kernel) -> dict[Stage, int]:
-    """Return the tensors that the first common axis cuts up, with the elements in a slice."""
-    axis, steps = kernel.shared[0], dict[Stage, set[int]]()
+def _cuts(kernel: Kernel, axis: Node) -> dict[Stage, int]:
+    """Return the tensors that a common axis cuts up, with the elements that all its steps span."""
+    spans: dict[Stage, set[int]] = {}
     for load in (load for stage in kernel.stages for load in stage.loads):
         if load.data in kernel.bindings:
             step = access.stride(access.position(load), axis)
-            whole = isinstance(step, int) and step * axis.extent == load.data.size
-            steps.setdefault(kernel.bindings[load.data], set()).add(int(step or 0) if whole else 0)
-    return {stage: min(found) for stage, found in steps.items() if len(found) == 1 and min(found)}
+            span = step * int(axis.extent) if isinstance(step, int) else 0
+            long = span * dtypes.itemsize(load.dtype) >= _SHORTEST_RUN * int(axis.extent)
+            usable = long or span == load.data.size
+            spans.setdefault(kernel.bindings[load.data], set()).add(span * usable)
+    return {stage: min(found) for stage, found in spans.items() if len(found) == 1 and min(found)}
 
 
 def _joined(first: SharedPass, second: SharedPass) -> SharedPass | None:
-    cuts = [_slices(each.kernel) for each in (first, second)]
-    if not any(
-        stage in cuts[1] and dim.estimate(stage.nbytes) >= _LEAST_BYTES for stage in cuts[0]
-    ):
+    pairs = itertools.product(first.kernel.shared, second.kernel.shared)
+    return next(filter(None, (_joined_along(axes, first, second) for axes in pairs)), None)
+
+
+def _joined_along(axes: Sequence[Node], first: SharedPass, second: SharedPass) -> SharedPass | None:
+    cuts = [_cuts(first.kernel, axes[0]), _cuts(second.kernel, axes[1])]
+    alike = [stage for stage, span in cuts[0].items() if cuts[1].get(stage) == span]
+    if not any(dim.estimate(stage.nbytes) >= _LEAST_BYTES for stage in alike):
         return None
-    counts = [int(each.kernel.shared[0].extent) for each in (first, second)]
+    counts = [int(axis.extent) for axis in axes]
     count = min(counts)
     touched = sum(int(stage.nbytes) for stage in {*cuts[0], *cuts[1]})
     if max(counts) % count or count < _FEWEST_SLICES or touched > count * _SLICE_BYTES:
@@ -119,7 +126,7 @@ def _joined(first: SharedPass, second: SharedPass) -> SharedPass | None:
     if len(first.kernel.stages) + len(second.kernel.stages) > _MOST_STAGES:
         return None
     both = _Merger(ir.numbered_axis(0, count))
-    if not all(both.add(each) for each in (first, second)):
+    if not (both.add(first, axes[0]) and both.add(second, axes[1])):
         return None
     members = tuple(both.members)
     results = [*first.results, *second.results]
@@ -142,9 +149,9 @@ class _Merger:
         self.made: dict[Stage, Compute] = {}  # for each of the program's results
         self.inputs: dict[Stage, Stage] = {}
 
-    def add(self, part: SharedPass) -> bool:
-        """Add a kernel's stages, and say whether they read earlier ones only within a slice."""
-        kernel, old = part.kernel, part.kernel.shared[0]
+    def add(self, part: SharedPass, old: Node) -> bool:
+        """Add a kernel's stages, cut along `old`. Say whether they read others within a slice."""
+        kernel = part.kernel
         moved: dict[Stage, Compute] = {}
         for stage in kernel.stages:
             assert isinstance(stage, Compute)

@@ -25,6 +25,22 @@ def test_the_backward_pass_of_a_norm_fetches_its_data_once(rng):
         assert_allclose(got, tensor.grad, rtol=0, atol=1e-5 * float(tensor.grad.abs().max()))
 
 
+def test_sums_over_the_batch_share_the_pass_by_channels(rng):
+    def by_groups(x, weight, bias):
+        groups = ops.reshape(x, shape=(4, 16, -1))
+        centred = groups - ops.mean(groups, axis=2, keepdims=True)
+        return ops.reshape(centred, shape=x.shape) * weight + bias
+
+    x, dy = rng.standard_normal((2, 4, 32, 8200), "float32")
+    weight, bias = rng.standard_normal((2, 32, 1), "float32")
+    exe = opreg.compile(opreg.backprop(by_groups), x, weight, bias, dy)
+    assert readers_of_everything(exe, x) == 1
+    centred = lambda a: a - a.reshape(4, 16, -1).mean(2, dtype=float).repeat(2, 1)[..., None]
+    sums = [part.sum((0, 2), float)[:, None] for part in (dy * centred(x), dy)]
+    for got, want in zip(exe(x, weight, bias, dy), (centred(dy * weight), *sums), strict=True):
+        assert_allclose(got, want, rtol=0, atol=1e-5 * np.abs(want).max())
+
+
 def test_a_reduction_that_needs_all_of_another_waits_for_it(rng):
     def statistics(x):
         return ops.max(x, axis=1), ops.min(x, axis=1), ops.sum(x * ops.sum(x, axis=0), axis=1)
