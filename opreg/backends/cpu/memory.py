@@ -51,7 +51,8 @@ def _load(values: Evaluator, buffer: Buffer, where: Address, guard: Node) -> Cod
         kind = arithmetic.type_name(stored_type(buffer.dtype), count)
         read = tirx.op.masked_load(kind, memory, run(base, count), mask)
         if "avx512f" in values.machine.features:
-            read = _kept_apart(values.writer.hold(read), buffer, count)
+            # LLVM would fold it into a user with the same mask, and may then unfold it with none.
+            read = fenced(values.writer.hold(read), buffer)
     else:  # a lane that is off reads the first element, which any lane that is on proves to exist
         places = tirx.Select(mask, _indices(values, where, base), spread(integer(0), count))
         read = tirx.if_then_else(
@@ -60,18 +61,15 @@ def _load(values: Evaluator, buffer: Buffer, where: Address, guard: Node) -> Cod
     return tirx.Select(mask, read, spread(zero, count))
 
 
-def _kept_apart(read: Code, buffer: Buffer, count: int) -> Code:
-    """Keep a masked load an instruction of its own, with a fence that itself costs none.
-
-    For AVX-512, LLVM folds one into a user with the same mask, and may then unfold it with no mask.
-    """
-    size = dtypes.itemsize(buffer.dtype)
+def fenced(code: Code, buffer: Buffer) -> Code:
+    """Keep a vector of a buffer's elements from being folded into its users. This costs nothing."""
+    size, count = dtypes.itemsize(buffer.dtype), arithmetic.lanes_of(code)
     lanes = max(1 << (count - 1).bit_length(), 16 // size)  # the fence takes whole float vectors
     words = lanes * size // 4
-    wide = shuffle([read] * -(-lanes // count), range(lanes)) if lanes > count else read
+    wide = shuffle([code] * -(-lanes // count), range(lanes)) if lanes > count else code
     floats = tirx.reinterpret(arithmetic.type_name("float32", words), wide)
-    fenced = arithmetic.intrinsic("arithmetic.fence", "float32", words, floats)
-    wide = tirx.reinterpret(arithmetic.type_name(stored_type(buffer.dtype), lanes), fenced)
+    floats = arithmetic.intrinsic("arithmetic.fence", "float32", words, floats)
+    wide = tirx.reinterpret(arithmetic.type_name(stored_type(buffer.dtype), lanes), floats)
     return shuffle([wide], range(count)) if lanes > count else wide
 
 

@@ -9,12 +9,14 @@ from tvm import tirx
 
 from opreg import ir
 from opreg.backends.cpu.addresses import WIDEST_STRIDE, run
-from opreg.backends.cpu.arithmetic import Code, integer, shuffle, spread
-from opreg.backends.cpu.memory import for_memory
+from opreg.backends.cpu.arithmetic import Code, integer, lanes_of, shuffle, spread
+from opreg.backends.cpu.memory import fenced, for_memory
 from opreg.backends.cpu.values import Values
 from opreg.ir import Node, algebra, loops
 from opreg.ir.algebra import Form
-from opreg.ir.loops import Block, Store
+from opreg.ir.loops import Block, Buffer, Store
+
+_FEW_PARTS = 4
 
 
 def _strided(index: Node, lane: Node) -> tuple[Form, Form, int] | None:
@@ -80,10 +82,20 @@ def store_together(values: Values, block: Block) -> bool:
     if not stride.is_constant or stride.offset != len(stores):
         return False
     parts = [for_memory(spread(values.held(store.value), count), buffer) for store in stores]
-    picks = [k * count + position for position in range(count) for k in range(len(stores))]
     start = tirx.Add(values.code(algebra.from_form(base)), integer(offset))
-    write = tirx.BufferStore(
-        values.buffers[buffer], shuffle(parts, picks), [run(start, len(picks))]
-    )
-    values.writer.add(write)
+    woven, places = _woven(values, parts, buffer), run(start, count * len(parts))
+    values.writer.add(tirx.BufferStore(values.buffers[buffer], woven, [places]))
     return True
+
+
+def _woven(values: Values, parts: Sequence[Code], buffer: Buffer) -> Code:
+    """Return a lane of each of `parts` in turn.
+
+    A shuffle takes two vectors, so LLVM would spend one less than there are parts on each result.
+    Many parts are therefore woven in pairs first, which halves their number at one shuffle each.
+    """
+    count, half = lanes_of(parts[0]), len(parts) // 2
+    if len(parts) > _FEW_PARTS and len(parts) % 2 == 0:
+        pairs = (_woven(values, parts[k::half], buffer) for k in range(half))
+        return _woven(values, [values.writer.hold(fenced(p, buffer)) for p in pairs], buffer)
+    return shuffle(parts, [k * count + lane for lane in range(count) for k in range(len(parts))])

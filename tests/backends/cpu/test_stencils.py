@@ -114,3 +114,20 @@ def test_statistics_of_each_channel_run_across_the_pixels(dtype, rng):
     assert totals.kernels[0].rule == "outer reduction"
     counts = [np.bincount(plane.ravel().astype(int), minlength=256) for plane in x.T]
     np.testing.assert_array_equal(histograms(x), counts)
+
+
+@pytest.mark.parametrize(("dtype", "channels"), [("uint8", 12), ("int16", 6), ("float64", 8)])
+def test_many_channels_are_woven_in_their_order(dtype, channels, rng):
+    @opreg.register
+    def levels(x):
+        def pixel(i, c):
+            value = x[i]
+            for k in range(1, channels):
+                value = dsl.where(c == k, dsl.maximum(x[i], 8 * k) + x[i] * x[i], value)
+            return value
+
+        return dsl.compute((*x.shape, channels), pixel)
+
+    x = rng.integers(0, 100, 333).astype(dtype)
+    want = [x, *[np.maximum(x, 8 * k) + x * x for k in range(1, channels)]]
+    np.testing.assert_array_equal(levels(x), np.stack(want, 1))
