@@ -9,7 +9,7 @@ are final. A scan looks like a plain compute, and a scatter like two or three.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import attrs
@@ -62,7 +62,11 @@ class Payload:
 
 
 class Export:
-    """The PrimFunc for some stages. Its parameters are `tensors` and then `extents`."""
+    """The PrimFunc for some stages. Its parameters are `tensors` and then `extents`.
+
+    No schedule will ask which part of the `unplaced` tensors a tile reads. So TVM is not shown
+    their indices that divide, over hundreds of which it would spend minutes.
+    """
 
     def __init__(
         self,
@@ -70,7 +74,9 @@ class Export:
         stages: Sequence[Defined],
         outputs: Sequence[Stage],
         extents: Sequence[str],
+        unplaced: Collection[Stage] = (),
     ) -> None:
+        self._unplaced = unplaced
         self.payloads: list[Payload] = []
         self.blocks: dict[tuple[Stage, str], str] = {}
         self.extents = {name: tirx.Var(f"n{k}", ir.INDEX) for k, name in enumerate(extents)}
@@ -92,7 +98,8 @@ class Export:
 
     @classmethod
     def of(cls, kernel: Kernel) -> Export:
-        return cls(kernel.inputs, kernel.stages, kernel.outputs, kernel.extents)
+        unplaced = () if kernel.call else kernel.inputs  # a user's schedule may cache an input
+        return cls(kernel.inputs, kernel.stages, kernel.outputs, kernel.extents, unplaced)
 
     def _define(self, stage: Defined) -> list[tuple[str, Any]]:
         if isinstance(stage, Scan):
@@ -156,7 +163,12 @@ class Export:
         return tvm.ir.Call(EVAL, [number, *arguments], ret_ty=dtype)
 
     def _read(self, load: Node, scope: dict[Node, Any], stage: Any) -> Any:
-        indices = [self._index(node, scope, stage) for node in load.args[1:]]
+        indices = [
+            self._call("value", [node], scope, stage)
+            if load.data in self._unplaced and ir.find("floordiv", node)
+            else self._index(node, scope, stage)
+            for node in load.args[1:]
+        ]
         return tvm_ffi.convert(self._te[load.data](*indices))
 
     def _index(self, node: Node, scope: dict[Node, Any], stage: Any) -> Any:
