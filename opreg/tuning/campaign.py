@@ -21,6 +21,7 @@ from opreg.tuning.verdicts import lead
 
 # The shares of the seconds, and of the trials, that may have gone by the end of each search.
 _RESIDUALS, _STRUCTURE, _ALL = (0.25, 0.2), (0.7, 0.5), (1.0, 1.0)
+_GRACE = 1.0  # the seconds for which a trial may go on once the time is up
 
 Requests = Iterator[Request | None]  # None waits for a request that is out
 
@@ -132,6 +133,8 @@ class Campaign:
             wanted = (task.trial() for task in ready if in_time and spent + 1 <= allowed + 1e-9)
             if (request := next(filter(None, wanted), None)) is None and not running:
                 break
+            if request and spent:
+                request = attrs.evolve(request, within=budget.seconds_left() + _GRACE)
             yield request
         self.searching = shares != _ALL
         while True:

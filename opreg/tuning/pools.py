@@ -28,7 +28,7 @@ class Station(Protocol):
 
     survey: Survey
 
-    def submit(self, *request: Any) -> Future[Outcome]: ...
+    def submit(self, *request: Any, within: float) -> Future[Outcome]: ...
 
 
 class _Local:
@@ -36,9 +36,9 @@ class _Local:
         self.worker = Worker(job)
         self.survey = self.worker.survey()
 
-    def submit(self, *request: Any) -> Future[Outcome]:
+    def submit(self, *request: Any, within: float) -> Future[Outcome]:
         future: Future[Outcome] = Future()
-        future.set_result(self.worker.request(*request))
+        future.set_result(self.worker.request(*request, within=within))
         return future
 
 
@@ -71,16 +71,16 @@ class RayWorker:
         except OpregError as error:
             return str(error)
 
-    def request(self, *request: Any) -> Outcome:
-        return self._started().request(*request)
+    def request(self, *request: Any, within: float) -> Outcome:
+        return self._started().request(*request, within=within)
 
 
 class _Remote:
     def __init__(self, actor: Any, survey: Survey) -> None:
         self._actor, self.survey = actor, survey
 
-    def submit(self, *request: Any) -> Future[Outcome]:
-        future: Future[Outcome] = self._actor.request.remote(*request).future()
+    def submit(self, *request: Any, within: float) -> Future[Outcome]:
+        future: Future[Outcome] = self._actor.request.remote(*request, within=within).future()
         return future
 
 

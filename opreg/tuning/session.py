@@ -56,7 +56,7 @@ class Session:
                 elif (request := following).task:
                     request.task.running += 1
                 idle.remove(station)
-                running[station.submit(*request.call)] = station, request
+                running[station.submit(*request.call, within=request.within)] = station, request
             if not running:
                 break
             for future in concurrent.futures.wait(running, return_when="FIRST_COMPLETED").done:
@@ -69,7 +69,8 @@ class Session:
                 idle.append(station)
                 if request.task:
                     request.task.running -= 1
-                self._write(campaign, request.finish(future.result()))
+                if not (outcome := future.result()).late:
+                    self._write(campaign, request.finish(outcome))
             progress(self._progress())
         if any(returned.values()):
             raise TuningError(f"a device was lost for good; tune again to resume ({lost})")

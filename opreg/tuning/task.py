@@ -23,11 +23,12 @@ _DECLINE_COST = 0.1  # of a trial; nothing is built
 
 @attrs.frozen(eq=False)
 class Request:
-    """A call of `Trials`, and what turns its outcome into new records."""
+    """A call of `Trials`, what turns its outcome into new records, and the seconds left for it."""
 
     call: tuple[Any, ...]
     finish: Callable[[Outcome], list[Record]]
     task: Task | None = None
+    within: float = math.inf
 
 
 class Task(abc.ABC):

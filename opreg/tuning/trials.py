@@ -50,6 +50,7 @@ class Outcome:
         rounds: Where candidates take turns, one's times; none for a repeated binary.
         profile: Of a whole program, and `rival` of the one that it took turns with.
         spoilt: The process may be damaged, and must not be used again.
+        late: The run's time was up before it ended, so it says nothing of the candidate.
     """
 
     route: Route = ()
@@ -61,6 +62,7 @@ class Outcome:
     rival: Profile | None = None
     survey: Survey | None = None
     spoilt: bool = False
+    late: bool = False
 
 
 class _Replayed(BaseException):

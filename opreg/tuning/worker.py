@@ -16,6 +16,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 import warnings
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
@@ -53,15 +54,18 @@ class Worker:
     def survey(self) -> Survey:
         return self._programs.survey(Place())
 
-    def request(self, *request: Any) -> Outcome:
-        """Have the process call a method of `Trials`. A crash or a hang is an outcome too."""
+    def request(self, *request: Any, within: float = math.inf) -> Outcome:
+        """Have the process call a method of `Trials`. A crash or a hang is an outcome too.
+
+        It is given up after `within` seconds, through no fault of its own.
+        """
         route: list[tuple[Declaration, str]] = []
-        limit = self._programs.job.timeout
+        limit, end = self._programs.job.timeout, time.monotonic() + within
         try:
             if self._pid is None:
                 self._start()
             self._pipe.send(request)
-            while self._pipe.poll(limit):
+            while self._pipe.poll(min(limit, max(end - time.monotonic(), 0))):
                 message = self._pipe.recv()
                 if isinstance(message, Outcome):
                     outcome = message
@@ -71,7 +75,8 @@ class Worker:
                 else:
                     limit = message
             else:
-                outcome = Outcome(error=f"stopped after {limit:.3g} s", spoilt=True)
+                late = time.monotonic() >= end
+                outcome = Outcome(error=f"stopped after {limit:.3g} s", spoilt=True, late=late)
         except (EOFError, ConnectionError):
             outcome = Outcome(error=self.close())
         if outcome.spoilt:

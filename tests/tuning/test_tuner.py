@@ -6,6 +6,7 @@ import pytest
 import opreg
 from opreg import Spec, ops
 from opreg.records import files
+from opreg.tuning import campaign
 from opreg.tuning.job import Job, Place, TuningError
 from opreg.tuning.programs import Programs
 
@@ -73,6 +74,16 @@ def test_a_kernel_that_time_did_not_reach_is_unfinished(tmp_path):
     report = opreg.tune(ops.matmul, *specs, seconds=1e-9, log=tmp_path / "log", seed=np.int64(1))
     missed = [kernel.row()[-1] for kernel in report.kernels if kernel.seconds is None]
     assert report.trials == 1 and set(missed) == {"unfinished"}
+
+
+def test_a_trial_that_outlasts_the_run_is_given_up_and_not_blamed(planted, tmp_path, monkeypatch):
+    wave, log = planted(["slow", "fast", "hang"]), tmp_path / "log"
+    earlier = opreg.tune(wave, X, trials=1, log=log, timeout=1, progress=False)
+    assert earlier.trials == 1 and not lines(log, "failed")
+    monkeypatch.setattr(campaign, "_GRACE", -999)  # a second is left of the thousand
+    monkeypatch.setattr(campaign.Budget, "seconds_left", lambda *_: 1000)
+    assert opreg.tune(wave, X, log=log, timeout=30, progress=False).trials == 1
+    assert not lines(log, "failed") and lines(log, "winner")
 
 
 def test_each_kernel_alone_gets_what_the_whole_function_would_give_it(rng):
