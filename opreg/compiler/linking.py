@@ -40,7 +40,10 @@ from opreg.transforms.shared_passes import SharedPass, share_passes
 
 
 class Linker:
-    """The program for `outputs`. `declined` says why each call gave up its own schedule."""
+    """The program for `outputs`. `declined` says why each call gave up its own schedule.
+
+    Its steps are `group`, `compile` and `program`, each of which builds on the last.
+    """
 
     def __init__(
         self,

@@ -22,7 +22,8 @@ from opreg.transforms import access
 from opreg.transforms.decisions import Decisions, storing
 from opreg.transforms.prologues import is_prologue
 
-_MOST_STAGES, _MOST_WITH_SLIGHT = 12, 24  # a slight one, such as a row's mean, does little work
+_SLIGHT = 8  # a stage with so many times less work than another, as a row's mean has, is slight
+_MOST_STAGES, _MOST_WITH_SLIGHT = 12, 24
 _SMALL_WORK = 1 << 16  # too little for a second thread, so tiles need not be many
 _FEWEST_TILES = 8
 _TILE_BYTES = 1 << 20
@@ -137,7 +138,7 @@ def _join(
     else:
         shared = _without_narrow_tail(shared)
         narrowed = len(shared[stage]) < len(matches)
-        if narrowed and cost * 8 < max(map(stages.work, group.shared)):
+        if narrowed and cost * _SLIGHT < max(map(stages.work, group.shared)):
             against = "it is too small for its readers to give up an axis"
         else:
             against = "" if _tiles_well(shared) else "tiles would be too few, large or narrow"
@@ -157,7 +158,7 @@ def _join(
 
 def _is_full(group: Group) -> bool:
     works = [stages.work(stage) for stage in group.shared]
-    heavy = sum(work * 8 >= max(works) for work in works)
+    heavy = sum(work * _SLIGHT >= max(works) for work in works)
     return heavy >= _MOST_STAGES or len(works) >= _MOST_WITH_SLIGHT
 
 

@@ -24,6 +24,7 @@ _LARGEST_CHAIN = 32  # nodes; small, since a joined chain is inlined whole or no
 _CHEAP = 2  # arithmetic that costs less to repeat than to store
 _CHEAP_REPEATS = 3.5
 _LIGHT, _LIGHT_IN_ALL = 3, 32  # operations for each element: once, and over all its reads
+_NARROWER = 1.4  # a margin for the CPUs whose vectors are shorter than the nominal ones
 _STEPS = 16  # a guess at how often a loop would repeat what is inlined into it
 _GUARDED_REPEATS = 50  # beyond this, padding is stored once rather than tested at every read
 
@@ -41,7 +42,10 @@ class Spills:
     found: set[str] = attrs.Factory(set)
 
     def learn(self, waiting: Collection[Stage], decisions: Decisions) -> bool:
-        """Take note of `waiting`, and say whether to start again. That is asked for only once."""
+        """Take note of `waiting`, and say whether to start again. That is asked for only once.
+
+        A stage that any pin or record is about stays, or their decision would vanish with it.
+        """
         if self.found:
             return False
         settled = {d.stages[0] for d in decisions.made if d.source != "default"}
@@ -185,7 +189,7 @@ def _is_chosen(
     ):
         # Each reader after the first would fetch the sources, and not the stage.
         again = (len(users) - 1) * (storing(_source_bytes(stage)) - storing(nbytes)) / 2
-        if costs[0] + again < stored:
+        if _NARROWER * costs[0] + again < stored:
             spills.cheap.add(stage.name)
             pays = stage.name in spills.found
             why += ", and it would wait in memory for a later kernel" * pays

@@ -103,8 +103,8 @@ def _cuts(kernel: Kernel, axis: Node) -> dict[Stage, int]:
             step = access.stride(access.position(load), axis)
             span = step * int(axis.extent) if isinstance(step, int) else 0
             long = span * dtypes.itemsize(load.dtype) >= _SHORTEST_RUN * int(axis.extent)
-            usable = long or span == load.data.size
-            spans.setdefault(kernel.bindings[load.data], set()).add(span * usable)
+            cut = long or span == load.data.size
+            spans.setdefault(kernel.bindings[load.data], set()).add(span if cut else 0)
     return {stage: min(found) for stage, found in spans.items() if len(found) == 1 and min(found)}
 
 

@@ -21,10 +21,10 @@ class Collected(BaseException):
 def blanks(monkeypatch):
     link = linking.Linker.compile
 
-    def collect(self, choices, *, together):
+    def collect(self):
         found = []
         self._kernel = lambda kernel, results: found.append(kernel) or []
-        link(self, choices, together=together)
+        link(self)
         raise Collected([identity.blank(kernel, opreg.Target(), "rule") for kernel in found])
 
     def of(fn, *inputs):
