@@ -127,13 +127,14 @@ class Campaign:
             running = sum(task.running for task in tasks)
             spent = sum(task.spent for task in self.tasks) + running
             # However late it is, one trial is made, so that running again always gets somewhere.
-            in_time = budget.seconds_left(shares[0]) > self.closing_cost(tasks) or not spent
+            first = not running and all(len(task.tried) == task.resumed for task in self.tasks)
+            in_time = budget.seconds_left(shares[0]) > self.closing_cost(tasks) or first
             ready = [task for task in tasks if task.default is not None]
             ready.sort(key=lambda task: -task.urgency)
             wanted = (task.trial() for task in ready if in_time and spent + 1 <= allowed + 1e-9)
             if (request := next(filter(None, wanted), None)) is None and not running:
                 break
-            if request and spent:
+            if request and not first:
                 request = attrs.evolve(request, within=budget.seconds_left() + _GRACE)
             yield request
         self.searching = shares != _ALL

@@ -37,6 +37,7 @@ class Task(abc.ABC):
     Attributes:
         records: All of this search's, from earlier runs too.
         default: The default's outcome in this run, once it is known.
+        resumed: How many trials earlier runs made.
         running: The requests that are out.
         like: The winners for the nearest shapes, which are tried first.
         barred: The candidates that are not worth a place in the final.
@@ -48,6 +49,7 @@ class Task(abc.ABC):
         blank = subject.blank
         self.subject, self.running = subject, 0
         self.records = [record for record in own if record.task == blank.task]
+        self.resumed = len(self.tried)
         self.default: Outcome | None = None
         like = [
             r

@@ -9,6 +9,7 @@ from opreg.records import files
 from opreg.tuning import campaign
 from opreg.tuning.job import Job, Place, TuningError
 from opreg.tuning.programs import Programs
+from opreg.tuning.worker import Worker
 
 X = Spec((4096,), "float32")
 
@@ -76,14 +77,21 @@ def test_a_kernel_that_time_did_not_reach_is_unfinished(tmp_path):
     assert report.trials == 1 and set(missed) == {"unfinished"}
 
 
-def test_a_trial_that_outlasts_the_run_is_given_up_and_not_blamed(planted, tmp_path, monkeypatch):
-    wave, log = planted(["slow", "fast", "hang"]), tmp_path / "log"
-    earlier = opreg.tune(wave, X, trials=1, log=log, timeout=1, progress=False)
-    assert earlier.trials == 1 and not lines(log, "failed")
-    monkeypatch.setattr(campaign, "_GRACE", -999)  # a second is left of the thousand
-    monkeypatch.setattr(campaign.Budget, "seconds_left", lambda *_: 1000)
-    assert opreg.tune(wave, X, log=log, timeout=30, progress=False).trials == 1
-    assert not lines(log, "failed") and lines(log, "winner")
+def test_a_trial_that_outlasts_the_run_is_dropped_and_comes_first_in_the_next(
+    planted, tmp_path, monkeypatch
+):
+    wave, log, requests = planted(["slow", "fast", "twin"]), tmp_path / "log", []
+    request = Worker.request
+
+    def watched(self, *call, within):
+        requests.append(outcome := request(self, *call, within=within))
+        return outcome
+
+    monkeypatch.setattr(Worker, "request", watched)
+    monkeypatch.setattr(campaign, "_GRACE", -1e9)
+    for made in (1, 2):
+        assert opreg.tune(wave, X, seconds=1000, log=log, progress=False).trials == made
+        assert any(outcome.late for outcome in requests) and not lines(log, "failed")
 
 
 def test_each_kernel_alone_gets_what_the_whole_function_would_give_it(rng):
