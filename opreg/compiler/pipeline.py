@@ -26,10 +26,11 @@ from opreg.target import Target
 from opreg.transforms import simplify
 from opreg.transforms.decisions import Decisions
 from opreg.transforms.flatten import flatten
-from opreg.transforms.inline import Spills, inline, inline_again
+from opreg.transforms.inline import inline, inline_again
 from opreg.transforms.layouts import correct_layouts
 from opreg.transforms.phases import split_phases
 from opreg.transforms.planes import fuse_planes
+from opreg.transforms.recomputing import Spills
 from opreg.transforms.separable import separate_windows
 from opreg.transforms.sweeps import crop_members
 from opreg.transforms.temporaries import lay_out
@@ -47,7 +48,8 @@ def build(
     if options.correct_layouts:
         graph = correct_layouts(graph, target)
     declined: dict[Call, str] = {}  # the calls whose own schedules have declined, and why
-    tuned, record, backend, spills = options.tuned, "", backend_for(target), Spills()
+    tuned, record, backend = options.tuned, "", backend_for(target)
+    spills = Spills() if backend.keeps_rows else None
     while True:
         outputs, requirements = flatten(
             graph, target, declined if options.choices.scheduled and options.own_schedules else None
@@ -63,7 +65,7 @@ def build(
         linker = Linker(graph, outputs, target, declined, decisions)
         linker.storage.slots |= {flat: linker.storage.slot(x) for x, flat in memory.items()}
         waiting = linker.group(options.choices, together=options.fuse)
-        if backend.keeps_rows and spills.learn(waiting, decisions):
+        if spills and spills.learn(waiting, decisions):
             continue
         if not (newly := linker.compile()):
             break
@@ -82,7 +84,7 @@ def _optimised(
     options: Options,
     decisions: Decisions,
     residuals: int,
-    spills: Spills,
+    spills: Spills | None,
 ) -> list[Stage]:
     for stage in stages.in_order(outputs):
         if isinstance(stage.size, int) and stage.size > _MOST_ELEMENTS:

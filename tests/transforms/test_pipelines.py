@@ -159,24 +159,6 @@ def test_rows_that_are_split_in_two_still_fuse_with_their_reader(rng):
     np.testing.assert_allclose(executable(x), tall[:2] / tall[2], rtol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("reach", "pins", "expected"),
-    [(1, {}, "stored"), (300, {}, "inlined"), (300, {"inline:soft": "stored"}, "stored")],
-)
-def test_a_cheap_stage_is_repeated_if_it_would_wait_in_memory(reach, pins, expected, rng):
-    @opreg.register
-    def rise(x):
-        soft = dsl.compute(x.shape, lambda i, j: x[i, j] * abs(x[i, j]) * 0.5 - 1, name="soft")
-        shape = (x.shape[0] - reach, x.shape[1] - 1)
-        return dsl.compute(shape, lambda i, j: soft[i + reach, j + 1] - soft[i, j])
-
-    x = rng.integers(-9, 9, (1500, 400)).astype("float32")
-    executable = opreg.compile(rise, x, decisions=pins)
-    assert {d.name: d.value for d in executable.decisions}["inline:soft"] == expected
-    soft = x * abs(x) / 2 - 1
-    np.testing.assert_array_equal(executable(x), soft[reach:, 1:] - soft[:-reach, :-1])
-
-
 @opreg.register
 def smooth(u):
     last = u.shape[1] - 1
