@@ -171,7 +171,7 @@ class Trials:
                 self._notify(2 * self._run_limit(slowest))
                 if number in (0, count - 1):
                     entries[k].check()
-                rounds[k].append(_turn(clock))
+                rounds[k].append(_turn(clock, settle=place.step is None))
         return Outcome(rounds=tuple(map(tuple, rounds)))
 
     def _run_limit(self, seconds: float) -> float:
@@ -259,9 +259,12 @@ def _batch(seconds: float) -> int:
     return max(1, int(_SHORTEST_SAMPLE / max(seconds, 1e-7)))
 
 
-def _turn(clock: Callable[[int], float]) -> float:
+def _turn(clock: Callable[[int], float], settle: bool) -> float:
     start = time.perf_counter()
     first = clock(1)  # which brings back the code, and what the last candidate evicted
+    if settle and first < TURN / 2:  # memory of its own may need several runs to stay in cache
+        clock(int(TURN / max(first, _SHORTEST_SAMPLE)))
+        start = time.perf_counter()
     samples = [first] if first > 2 * TURN else []
     while not samples or time.perf_counter() - start < TURN:
         samples.append(clock(_batch(first)))
