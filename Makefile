@@ -12,7 +12,9 @@ TORCH := torch==2.13.0
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
+# Many tests start an interpreter, which need not then compile the sources again.
 test: $(VENV)/.installed-test
+	$(BIN)/python -m compileall -q opreg
 	$(BIN)/python -m pytest -n logical $(ARGS)
 
 test-models: $(VENV)/.installed-test

@@ -12,6 +12,7 @@ FOLDER = Path(__file__).parents[2] / "examples"
 PROGRAMS = {"c_filter", "demo", "fit_demosaic", "in_tvm", "train_torch"}
 # A `jit` function has no samples, so these are the shapes of its inputs.
 FUNCTIONS = {"gated_linear_attention": [(5, 2, 2, 3), (5, 2, 2, 3), (5, 2, 2, 4), (5, 2, 2, 3)]}
+LONG = {"attention", "roi_align"}  # each would take half a minute
 MODULES = sorted(path.stem for path in FOLDER.glob("*.py"))
 
 
@@ -19,7 +20,7 @@ MODULES = sorted(path.stem for path in FOLDER.glob("*.py"))
 def test_passes_check(name):
     module = importlib.import_module(f"examples.{name}")
     (op,) = {value for value in vars(module).values() if isinstance(value, opreg.Op)}
-    report = opreg.check(op)
+    report = opreg.check(op, effort="quick" if name in LONG else "normal")
     assert report.ok, str(report)
 
 
