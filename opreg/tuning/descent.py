@@ -166,7 +166,8 @@ class Descent:
             scale = min(max(stake / least, 1), 4) if least else 1
             now = scale * sum(_cost(decision, decision.value) for decision, _ in changes)
             then = scale * sum(_cost(*change) for change in changes)
-            expected = min((now - then) / 2, stake / 2)
+            saved = now - then  # it cannot all be had, but more on paper should still be more
+            expected = (saved * stake / (stake + saved) if saved > 0 else saved) / 2
             doubt = max(min(_DOUBT * stake, 2 * max(now, then)), -expected / 2)
         else:
             doubt = _DOUBT * max(stake - least, stake / 8)

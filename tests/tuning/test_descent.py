@@ -57,3 +57,8 @@ def test_a_gain_that_lies_beyond_a_small_loss_is_found():
 def test_a_kernel_that_takes_no_time_gets_no_trial_of_its_own():
     _, tried = explore({"large": ((100, 120), ()), "small": ((0.01, 0.005), ())})
     assert tried and all("kind:large" in values for values in tried)
+
+
+def test_of_two_moves_that_promise_more_than_there_is_the_greater_goes_first():
+    best, _ = explore({"x": ((10, 1), (3.5, 1)), "y": ((1.5, 1), (4.5, 1))}, trials=1)
+    assert best.seconds == pytest.approx(2)
