@@ -67,8 +67,7 @@ def is_chosen(
     why = f"{work} operation{'s' * (work != 1)}, needed {evaluations / count:.3g}x"
     options, costs = ("inlined", "stored"), (computing(evaluations * each), stored)
     if spills and pays and (gathered := _gathered(stage, users)):
-        extra = computing(gathered * (len(stage.loads) - 1) * _GATHER)
-        if costs[0] + extra > stored - storing(nbytes):
+        if costs[0] + computing(gathered * _GATHER) > stored - storing(nbytes):
             pays, why = False, f"{why}, at scattered places"
     elif spills and not pays and size <= _LARGEST_BODY:
         if evaluations <= _SMALL_WINDOW * count and _saves_streams(stage, users):
@@ -106,15 +105,26 @@ def is_light(stage: Compute, users: Mapping[Stage, int], decisions: Decisions) -
 
 
 def _gathered(stage: Compute, users: Mapping[Stage, int]) -> int:
-    """Return how often `stage` is read at places along a row that a table gives."""
-    total = 0
+    """Return how many gathers inlining adds, where a table picks along the rows of `stage`.
+
+    None count unless the rows can be stored a few at a time: so no table may pick those.
+    """
+    if len(long := _long_axes(stage)) < 2:
+        return 0
+    along, total = long[-1], 0
     for user in users:
         assert isinstance(user, Defined)
-        wide = [axis for axis in user.axes if dim.estimate(axis.extent) > _CHANNELS][-1:]
         for load in (load for load in user.loads if load.data is stage):
-            picks = [i for i in load.args[1:] if i.reads and not i.axes.isdisjoint(wide)]
-            total += _evaluations(load, user) if any(map(is_known, picks)) else 0
-    return total
+            picks = {a: i for a, i in zip(stage.axes, load.args[1:], strict=True) if i.reads}
+            if picks.keys() - {along}:
+                return 0
+            if any(is_known(i) and i.axes & set(_long_axes(user)[-1:]) for i in picks.values()):
+                total += _evaluations(load, user)
+    return total * max(sum(along in load.axes for load in stage.loads) - 1, 0)
+
+
+def _long_axes(stage: Defined) -> list[ir.Node]:
+    return [axis for axis in stage.axes if dim.estimate(axis.extent) > _CHANNELS]
 
 
 def _saves_streams(stage: Compute, users: Collection[Stage]) -> bool:
@@ -128,17 +138,37 @@ def _saves_streams(stage: Compute, users: Collection[Stage]) -> bool:
     user, *others = users
     if others or type(user) is not Compute or user.is_reduction or not is_product(stage):
         return False
-    products = list(filter(is_product, user.sources))
+    products = set(filter(is_product, _within_reach(user)))
     factors = {source for product in products for source in product.sources}
-    return len(factors.difference(user.sources)) < len(products)
+    # A view would be inlined in its turn, and repeat its shuffles at each place in the window.
+    views = [s for s in factors if isinstance(s, Compute) and not _work(s)]
+    looks_up = any(i.reads for s in (user, *views) for load in s.loads for i in load.args[1:])
+    plain = not looks_up and all(map(_runs_along_rows, views))
+    return plain and len(factors.difference(user.sources)) < len(products)
+
+
+def _within_reach(user: Compute) -> set[Stage]:
+    """Return what `user` will read, once the maps that it reads point for point are part of it."""
+    found: set[Stage] = set()
+    maps = [user]
+    for reader in maps:
+        for load in reader.loads:
+            source, is_new = load.data, load.data not in found
+            is_map = type(source) is Compute and not source.is_reduction
+            maps += [source] * (is_new and is_map and load.args[1:] == reader.axes)
+            found.add(source)
+    return found
 
 
 def _streams(stage: Compute, users: Collection[Stage]) -> bool:
     """Say whether `users` could repeat `stage` in whole vectors, from what is stored anyway."""
-    last = [axis for axis in stage.axes if axis.extent != 1][-1]
-    along_rows = all(last not in i.axes for load in stage.loads for i in load.args[1:-1])
     plain = all(type(user) is Compute and not access.is_contraction(user) for user in users)
-    return along_rows and plain and _is_from_memory(stage)
+    return _runs_along_rows(stage) and plain and _is_from_memory(stage)
+
+
+def _runs_along_rows(stage: Compute) -> bool:
+    last = [axis for axis in stage.axes if axis.extent != 1][-1:]
+    return all(i.axes.isdisjoint(last) for load in stage.loads for i in load.args[1:-1])
 
 
 def _is_from_memory(stage: Compute) -> bool:
