@@ -17,6 +17,7 @@ import attrs
 import numpy as np
 
 import opreg
+from benchmarks import contenders
 from benchmarks.case import Problem
 from benchmarks.pipelines.definitions import PIPELINES, Pipeline
 from benchmarks.pipelines.languages import Halide
@@ -92,6 +93,7 @@ def main() -> None:
     if unknown := set(arguments.names) - set(PIPELINES):
         parser.error(f"there is no pipeline {unknown.pop()!r}")
     arguments.output.mkdir(parents=True, exist_ok=True)
+    contenders.level_the_field()
     ratios = []
     for name in arguments.names or PIPELINES:
         pipeline, calls = PIPELINES[name], {}
