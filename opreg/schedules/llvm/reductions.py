@@ -24,6 +24,7 @@ _PIXELS = 256
 _MOST_PARTIALS = 1 << 22
 _FEW_RESULTS = 16
 _FEW_TILES = 8
+_ONE_VALUE = 8  # bytes
 _PARALLEL_POINTS = 1 << 16
 _STREAMED_POINTS = 1 << 20
 
@@ -55,6 +56,8 @@ def _step_by_step(s: Scheduler, across: ir.Node | None) -> None:
         state = largest / max(math.prod(map(tiling.extent, kernel.shared)), 1)
         others = math.prod(tiling.extent(axis) for axis in sizes if axis is not across)
         wanted = min(s.machine.l1 / 4 / max(state, 1), tiling.extent(across) * others / _FEW_TILES)
+        if state > _ONE_VALUE:  # then more than one step of vectors takes up to twice as long
+            wanted = min(wanted, 4 * s.machine.lanes("float32"))
         sizes[across] = tiling.knob_near(s, "columns", tiling.powers_of_two(32, 1024), wanted)
     # Scans that run different ways cannot share a loop, and each keeps its whole axis.
     in_turn = dict.fromkeys(ordered if len(orders) == 1 else (), 1)

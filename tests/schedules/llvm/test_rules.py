@@ -180,3 +180,15 @@ def rows_or_zeros(x, index):
 def test_contiguous_rows_are_not_moved_lane_by_lane(fn, specs):
     source = opreg.compile(fn, *specs, target=opreg.Target("llvm", cpu="haswell")).source()
     assert "vextractps" not in source
+
+
+def test_a_scan_with_several_states_takes_one_step_of_vectors_at_a_time():
+    @opreg.register
+    def decays(x, rate):
+        step = lambda previous, t, d, s: previous * rate[d, s] + x[t, d]
+        states, s = dsl.scan((*x.shape, 8), 0, lambda *_: 0, step), dsl.reduce_axis(8)
+        return dsl.compute(x.shape, lambda t, d: dsl.sum(states[t, d, s] * rate[d, s], axis=s))
+
+    target = opreg.Target(cpu="skylake-avx512")
+    kernel = opreg.compile(decays, Spec((256, 2048)), Spec((2048, 8)), target=target).kernels[-1]
+    assert kernel.knobs["columns"] == 16 * kernel.knobs["vectors"]
