@@ -1,7 +1,7 @@
 """Tune the benchmarks' usual shapes and common model shapes, and write this machine's shipped log.
 
-The log is written after each workload. The awkward shapes are left out, so that they go on showing
-what a shape without a record of its own gets.
+The log is written after each workload. The awkward shapes are not tuned. They show what a record
+does to the nearby shapes that it also serves.
 """
 
 import argparse
@@ -19,12 +19,13 @@ from benchmarks import contenders, workloads
 from opreg.backends import backend_for
 from opreg.records import files, identity
 from opreg.records.record import Record, standing
+from opreg.runtime.decision import Decision
 from opreg.tuning import logbook, tuner
 from opreg.tuning.job import Place
 from opreg.tuning.programs import Programs
 
 _CHECK_SHARE = 0.15  # of a workload's time, for timing it whole
-_LEAST_GAIN = 1.05
+_LEAST_GAIN, _LEAST_NEARBY = 1.05, 0.95
 
 
 def winners(records: Sequence[Record], tasks: set[object], keep_default: bool) -> list[Record]:
@@ -39,6 +40,24 @@ def winners(records: Sequence[Record], tasks: set[object], keep_default: bool) -
     return found
 
 
+def objection(gain: float, nearby: float, decisions: Sequence[Decision]) -> str | None:
+    """Return why records that have these gains should not ship, if they should not."""
+    if any((d.kind, d.value, d.source) == ("plane", "stored", "tuned") for d in decisions):
+        return "it stores a plane, and only a user can spend that memory"
+    if nearby < _LEAST_NEARBY:
+        return f"it is {nearby:.2f}x at a nearby shape"
+    return "that is too little" if gain < _LEAST_GAIN else None
+
+
+def gain_of(problem: workloads.Problem, log: Path, seconds: float) -> float:
+    fn, inputs = problem
+    tuned, default = (opreg.compile(fn, *inputs, logs=logs) for logs in ([log, "none"], "none"))
+    if not workloads.is_tuned(tuned):
+        return 1.0
+    times = workloads.timed({"default": default, "tuned": tuned}, inputs, seconds)
+    return times["default"] / times["tuned"]
+
+
 def tune(workload: workloads.Workload, seconds: float, log: Path) -> list[Record]:
     """Return the records to ship: the defaults, unless the gain shows again in this process."""
     fn, inputs = workload.make()
@@ -47,17 +66,15 @@ def tune(workload: workloads.Workload, seconds: float, log: Path) -> list[Record
         fn, *inputs, trials=None, seconds=budget, log=log, logs="none", progress=False
     )
     tuned = opreg.compile(fn, *inputs, logs=[log, "none"])
-    gain, verdict = 1.0, "the defaults stay"
-    if workloads.is_tuned(tuned):
-        default = opreg.compile(fn, *inputs, logs="none")
-        times = workloads.timed({"default": default, "tuned": tuned}, inputs, seconds - budget)
-        gain = times["default"] / times["tuned"]
-        verdict = f"{gain:.2f}x as a whole, so {'it ships' if gain >= _LEAST_GAIN else verdict}"
+    gain = gain_of((fn, inputs), log, seconds - budget)
+    nearby = gain_of(workload.nearby(), log, seconds - budget) if gain >= _LEAST_GAIN else 1.0
+    against = objection(gain, nearby, tuned.decisions)
+    verdict = f"{gain:.2f}x as a whole; {against or 'it ships'}"
     failures = [why for kernel in report.kernels for why in kernel.failures]
     print(f"{workload.name}: {report!r}; {verdict}", *failures[:3], sep="\n  failed: ", flush=True)
     tasks = {identity.blank(k.kernel, tuned.target, k.rule).task for k in tuned.kernels if k.knobs}
     tasks.add(Programs(tuner.job_of(fn, inputs, None)).survey(Place()).whole.blank.task)
-    return winners(files.read(log).records, set(tasks), keep_default=gain < _LEAST_GAIN)
+    return winners(files.read(log).records, set(tasks), keep_default=bool(against))
 
 
 def ship(records: Sequence[Record], shipped: Path) -> None:

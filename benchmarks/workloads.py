@@ -19,15 +19,20 @@ _PROJECTIONS = [(128, k, n) for d in (384, 768) for k, n in ((d, d), (d, 4 * d),
 # Channels, filters, side and window in ResNet-18 and ResNet-50.
 _CONVOLUTIONS = [(128, 128, 28, 3), (256, 256, 14, 3), (512, 512, 7, 3)]
 _CONVOLUTIONS += [(64, 256, 56, 1), (1024, 256, 14, 1)]
+_LONG = 14  # a window or a side that is shorter stays as it is in a nearby shape
 
 
 @attrs.frozen
 class Workload:
-    """A maker of a function and its inputs, and its `share` of the time for tuning."""
+    """A maker of a function and its inputs, and its `share` of the time for tuning.
+
+    `nearby` makes the same at another shape, which its records would serve too.
+    """
 
     name: str
     share: float
     make: Callable[[], Problem]
+    nearby: Callable[[], Problem]
 
 
 def _case(case: Case, size: str) -> Problem:
@@ -53,13 +58,15 @@ def _all(sizes: Sequence[str]) -> Iterator[Workload]:
         for case, size in ((case, size) for case in cases if case.traced for size in sizes):
             share = 14 if suite == "models" else 2.5 if case.flops else 1
             name = f"{suite}/{case.name}/{size}"
-            yield Workload(name, share, functools.partial(_case, case, size))
+            make, nearby = (functools.partial(_case, case, at) for at in (size, "awkward"))
+            yield Workload(name, share, make, nearby)
     makers: list[tuple[str, Callable[..., Problem], Sequence[tuple[int, ...]]]]
     makers = [("matmul", _projection, _PROJECTIONS), ("conv", _convolution, _CONVOLUTIONS)]
-    for kind, make, shapes in makers:
+    for kind, maker, shapes in makers:
         for shape in shapes:
             name = f"shapes/{kind}/{'x'.join(map(str, shape))}"
-            yield Workload(name, 1, functools.partial(make, *shape))
+            other = [n - 3 if n >= _LONG else n for n in shape]
+            yield Workload(name, 1, *(functools.partial(maker, *at) for at in (shape, other)))
 
 
 def named(parts: Sequence[str], sizes: Sequence[str]) -> list[Workload]:
