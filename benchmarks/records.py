@@ -87,7 +87,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.records", description=__doc__)
     add = parser.add_argument
     add("names", nargs="*", help="tune only the workloads whose names contain one of these")
-    add("--seconds", type=float, default=720, help="the time for all of it")
+    add("--seconds", type=float, default=1320, help="the time for all of it")
     add("--trials-log", type=Path, default=Path("build/records.jsonl"), help="for resuming")
     add("--output", type=Path, default=Path(__file__).parents[1] / "tuning_logs", help="a folder")
     arguments = parser.parse_args()
