@@ -158,7 +158,8 @@ def _join(
 
 def _is_full(group: Group) -> bool:
     works = [stages.work(stage) for stage in group.shared]
-    heavy = sum(work * _SLIGHT >= max(works) for work in works)
+    most = max(works)
+    heavy = sum(work * _SLIGHT >= most for work in works)
     return heavy >= _MOST_STAGES or len(works) >= _MOST_WITH_SLIGHT
 
 

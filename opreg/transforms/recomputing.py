@@ -97,7 +97,7 @@ def is_light(stage: Compute, users: Mapping[Stage, int], decisions: Decisions) -
         return False
     work, place = cost.arithmetic(stage.body), algebra.flatten(stage.axes, stage.shape)
     light = 0 < work <= _LIGHT and work * evaluations <= _LIGHT_IN_ALL * count
-    plain = all(type(user) is Compute and not access.is_contraction(user) for user in users)
+    plain = _are_plain(users)
     if not (light and plain and size <= _LARGEST_BODY and access.position(large[0]) is place):
         return False
     options, why = ("inlined", "stored"), "its source is no larger than itself"
@@ -125,6 +125,11 @@ def _gathered(stage: Compute, users: Mapping[Stage, int]) -> int:
 
 def _long_axes(stage: Defined) -> list[ir.Node]:
     return [axis for axis in stage.axes if dim.estimate(axis.extent) > _CHANNELS]
+
+
+def _last_axis(stage: Compute) -> list[ir.Node]:
+    """Return the axis along a row, in a list that is empty if `stage` is one element."""
+    return [axis for axis in stage.axes if axis.extent != 1][-1:]
 
 
 def _saves_streams(stage: Compute, users: Collection[Stage]) -> bool:
@@ -162,12 +167,15 @@ def _within_reach(user: Compute) -> set[Stage]:
 
 def _streams(stage: Compute, users: Collection[Stage]) -> bool:
     """Say whether `users` could repeat `stage` in whole vectors, from what is stored anyway."""
-    plain = all(type(user) is Compute and not access.is_contraction(user) for user in users)
-    return _runs_along_rows(stage) and plain and _is_from_memory(stage)
+    return _runs_along_rows(stage) and _are_plain(users) and _is_from_memory(stage)
+
+
+def _are_plain(users: Collection[Stage]) -> bool:
+    return all(type(user) is Compute and not access.is_contraction(user) for user in users)
 
 
 def _runs_along_rows(stage: Compute) -> bool:
-    last = [axis for axis in stage.axes if axis.extent != 1][-1:]
+    last = _last_axis(stage)
     return all(i.axes.isdisjoint(last) for load in stage.loads for i in load.args[1:-1])
 
 
@@ -186,7 +194,7 @@ def _work(stage: Compute) -> int:
 
     Those are a look-up for each element, and a choice between reads that alternates along a row.
     """
-    last = [axis for axis in stage.axes if axis.extent != 1][-1:]
+    last = _last_axis(stage)
     varies = lambda node: not node.axes.isdisjoint(last)
     picks = [[i for i in load.args[1:] if i.reads and varies(i)] for load in stage.loads]
     gathers = [indices for indices in picks if not all(map(is_known, indices))]

@@ -25,6 +25,7 @@ _MOST_PARTIALS = 1 << 22
 _FEW_RESULTS = 16
 _FEW_TILES = 8
 _ONE_VALUE = 8  # bytes
+_SCAN_VECTORS = 4  # in one step, by default
 _PARALLEL_POINTS = 1 << 16
 _STREAMED_POINTS = 1 << 20
 
@@ -57,11 +58,11 @@ def _step_by_step(s: Scheduler, across: ir.Node | None) -> None:
         others = math.prod(tiling.extent(axis) for axis in sizes if axis is not across)
         wanted = min(s.machine.l1 / 4 / max(state, 1), tiling.extent(across) * others / _FEW_TILES)
         if state > _ONE_VALUE:  # then more than one step of vectors takes up to twice as long
-            wanted = min(wanted, 4 * s.machine.lanes("float32"))
+            wanted = min(wanted, _SCAN_VECTORS * s.machine.lanes("float32"))
         sizes[across] = tiling.knob_near(s, "columns", tiling.powers_of_two(32, 1024), wanted)
     # Scans that run different ways cannot share a loop, and each keeps its whole axis.
     in_turn = dict.fromkeys(ordered if len(orders) == 1 else (), 1)
-    width = s.knob("vectors", [1, 2, 4, 8], 4)
+    width = s.knob("vectors", [1, 2, 4, 8], _SCAN_VECTORS)
     tiles, nests = tiling.tile_together(s, sizes | in_turn)
     for stage, nest in nests.items():
         tiling.vectorize_stage(s, stage, nest, tiling.vector_axis(s, stage), width)
